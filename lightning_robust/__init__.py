@@ -1,0 +1,48 @@
+"""PyTorch Lightning modules that make a classifier hold up for its worst-off class or group."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_robust.methods import *  # noqa: F403
+
+__version__ = "0.1.0"
+
+_METHODS: list[str] = [
+    "ERM",
+    "RobustModule",
+    "SAM",
+]
+_REPORTS: list[str] = []
+_PACKAGES = [
+    "attacks",
+    "batch",
+    "callbacks",
+    "corruptions",
+    "data",
+    "facts",
+    "losses",
+    "methods",
+    "metrics",
+    "models",
+    "nuisance",
+    "penalties",
+    "privacy",
+    "reports",
+    "schedules",
+    "sharpness",
+]
+__all__ = [*_METHODS, *_REPORTS]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that importing a piece such as `lightning_robust.losses` does not load Lightning.
+    if name in _PACKAGES:
+        return _import_module(f"{__name__}.{name}")
+    if name in __all__:
+        return getattr(_import_module(f"{__name__}.{'methods' if name in _METHODS else 'reports'}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_PACKAGES, "__version__"])

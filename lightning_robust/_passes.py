@@ -1,0 +1,53 @@
+"""Guards for extra passes through a network, which must leave no trace on its training."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+
+@contextmanager
+def frozen_statistics(model: nn.Module) -> Iterator[None]:
+    """Normalisation layers compute as usual but do not update their running statistics."""
+    layers = [
+        (layer, layer.momentum)
+        for layer in model.modules()
+        if isinstance(layer, _BatchNorm | _InstanceNorm) and layer.training and layer.track_running_stats
+    ]
+    for layer, _ in layers:
+        # BatchNorm obeys the flag; InstanceNorm updates whenever it has buffers, and obeys the momentum.
+        layer.track_running_stats, layer.momentum = False, 0.0
+    try:
+        yield
+    finally:
+        for layer, momentum in layers:
+            layer.track_running_stats, layer.momentum = True, momentum
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    """Put `model` in eval mode, then give every submodule its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def forked_rng(device: torch.device) -> AbstractContextManager[None]:
+    """Whatever is drawn inside, on the CPU or on `device`, is drawn again afterwards."""
+    if device.type == "cpu":
+        return torch.random.fork_rng(devices=[])
+    return torch.random.fork_rng(devices=[device], device_type=device.type)
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    """Seed torch on the CPU and on `device` alone; `torch.manual_seed` is too slow for every step."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

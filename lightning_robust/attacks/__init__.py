@@ -1,0 +1,3 @@
+"""Adversarial attacks on any network that returns logits."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Evaluations that work on any LightningModule whose forward returns logits."""
+
+__all__: list[str] = []

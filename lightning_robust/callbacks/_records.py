@@ -1,0 +1,80 @@
+"""Per-sample outcomes of an evaluation loop, without the samples that a DistributedSampler repeats."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DistributedSampler
+
+from lightning_robust._distributed import gather_objects
+
+Columns = dict[str, Tensor]
+
+
+class Records:
+    """Collects a few numbers per sample and per dataloader, and joins them over ranks at the end.
+
+    Nothing needs to be sized in advance, and ranks may see different classes, groups or numbers of batches.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[int, int] = defaultdict(int)
+        self._columns: dict[int, dict[str, list[Tensor]]] = {}
+
+    def positions(self, loaders: Any, loader_index: int, size: int) -> Tensor:
+        """Where the next `size` samples stand in the whole dataloader, over all ranks.
+
+        Padding always comes last and is left out, so keep the first ``len(result)`` samples of the batch.
+        """
+        start = self._seen[loader_index]
+        self._seen[loader_index] += size
+        local = torch.arange(start, start + size)
+        sampler = _distributed_sampler(list(_by_name(loaders).values())[loader_index])
+        if sampler is None:
+            return local
+        positions = local * sampler.num_replicas + sampler.rank
+        return positions[positions < len(sampler.dataset)]
+
+    def add(self, loader_index: int, columns: Mapping[str, Tensor]) -> None:
+        """Keep `columns`, whose first axis runs over the samples of one batch."""
+        kept = self._columns.setdefault(loader_index, {})
+        for name, values in columns.items():
+            kept.setdefault(name, []).append(values.detach())
+
+    def gather(self) -> dict[int, Columns]:
+        """Every rank's columns on the CPU, by dataloader. All ranks must call this."""
+        local = {
+            index: {name: torch.cat(parts).cpu() for name, parts in columns.items()}
+            for index, columns in self._columns.items()
+        }
+        joined = Records()
+        for from_rank in gather_objects(local):
+            for index, columns in from_rank.items():
+                joined.add(index, columns)
+        return {
+            index: {name: torch.cat(parts) for name, parts in columns.items()}
+            for index, columns in sorted(joined._columns.items())
+        }
+
+
+def log_key(stage: str, metric: str, loaders: Any, loader_index: int) -> str:
+    """``val/accuracy`` for the first dataloader, ``val/shifted_accuracy`` for a further one with a name."""
+    if loader_index == 0:
+        return f"{stage}/{metric}"
+    name = list(_by_name(loaders))[loader_index]
+    return f"{stage}/{name}_{metric}" if isinstance(name, str) else f"{stage}/{metric}/dataloader_idx_{name}"
+
+
+def _by_name(loaders: Any) -> Mapping[Any, Any]:
+    if isinstance(loaders, Mapping):
+        return loaders
+    several = isinstance(loaders, Sequence) and all(hasattr(loader, "dataset") for loader in loaders)
+    return dict(enumerate(loaders if several else [loaders]))
+
+
+def _distributed_sampler(loader: Any) -> Any:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    candidates = (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None))
+    return next((sampler for sampler in candidates if isinstance(sampler, DistributedSampler)), None)

@@ -1,0 +1,3 @@
+"""The common image corruptions, batched in PyTorch."""
+
+__all__: list[str] = []

@@ -1,0 +1,13 @@
+"""DataModules. A source reads a dataset's files; a DataModule applies a protocol to any source."""
+
+from lightning_robust.data import sources
+from lightning_robust.data._base import SourceDataModule
+from lightning_robust.data._demographic import DemographicDataModule
+from lightning_robust.data._long_tailed import LongTailedDataModule
+
+__all__ = [
+    "DemographicDataModule",
+    "LongTailedDataModule",
+    "SourceDataModule",
+    "sources",
+]

@@ -1,0 +1,47 @@
+"""What a DataModule needs from a dataset."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_robust.data.sources._split import Split
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceData:
+    """A dataset's splits, as its publisher defines them. The DataModule holds out any that is None."""
+
+    train: Split
+    val: Split | None = None
+    test: Split | None = None
+    class_names: list[str]
+    group_names: list[str] | None = None
+
+
+class Source(ABC):
+    """Reads one dataset. Its constructor touches no files."""
+
+    #: Whether a mirrored image keeps its label, which decides if the standard augmentation flips.
+    mirror_keeps_label: bool = True
+
+    def download(self) -> None:  # noqa: B027
+        """Fetch missing files where the publisher allows it. Runs in one process per machine."""
+
+    @abstractmethod
+    def load(self) -> SourceData:
+        """Read the labels. Inputs may stay on disk."""
+
+    def fit(self, train: Split) -> None:  # noqa: B027
+        """Fit encoders on the final training samples, unless `load_state_dict` has restored them."""
+
+    def load_unlabelled(self, path: Path) -> Split:
+        """New samples to predict, prepared like the training ones. Their `targets` are -1."""
+        raise ValueError(f"{type(self).__name__} cannot read new samples from {path}.")
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `fit` learned, as plain values. It travels with the checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Restore `state_dict`. May come before or after `load`, and must take effect either way."""

@@ -1,0 +1,11 @@
+"""One LightningModule per method. The class says how a step is taken; losses and penalties are arguments."""
+
+from lightning_robust.methods.base import RobustModule
+from lightning_robust.methods.erm import ERM
+from lightning_robust.methods.sam import SAM
+
+__all__ = [
+    "ERM",
+    "SAM",
+    "RobustModule",
+]

@@ -1,0 +1,124 @@
+"""A module's constructor arguments as plain values, so that checkpoints open with ``weights_only=True``.
+
+Objects take LightningCLI's form, ``{"class_path": ..., "init_args": ...}``. One of this library's objects can
+be described that way if it keeps each constructor argument in an attribute of the same name.
+"""
+
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+_PACKAGE = "lightning_robust"
+_LONGEST_LIST = 100_000
+
+
+class NotPlainError(Exception):
+    """The value is a Python object that only its owner can supply again."""
+
+
+def constructor_arguments(instance: object) -> dict[str, Any]:
+    """The arguments of the outermost ``__init__`` that is now running for `instance`, defaults included."""
+    arguments: dict[str, Any] = {}
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            names, _, keywords, values = inspect.getargvalues(frame)
+            if names and values.get(names[0]) is instance:
+                arguments = {name: values[name] for name in names[1:] if name in values}
+                arguments.update(values.get(keywords or "", {}))
+        frame = frame.f_back
+    return arguments
+
+
+def class_path(cls: type) -> str:
+    """The shortest public import path of `cls`, which outlives moves between private modules."""
+    parts = cls.__module__.split(".")
+    for end in range(2, len(parts) + 1):
+        if getattr(sys.modules.get(".".join(parts[:end])), cls.__name__, None) is cls:
+            return ".".join([*parts[:end], cls.__name__])
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def describe(value: Any) -> Any:
+    """`value` as numbers, text, lists and dicts. Raises :class:`NotPlainError` if that would lose anything."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        if value.ndim > 1 or math.prod(value.shape) > _LONGEST_LIST:
+            raise NotPlainError
+        return value.tolist()
+    if isinstance(value, list | tuple | range):
+        return [describe(item) for item in value]
+    if isinstance(value, Mapping):
+        return {describe(key): describe(item) for key, item in value.items()}
+    factory, keywords = value, {}
+    if isinstance(value, functools.partial) and not value.args:
+        factory, keywords = value.func, value.keywords
+    if isinstance(factory, type) and issubclass(factory, Optimizer | LRScheduler):
+        if factory.__module__.split(".")[0] not in ("torch", "timm", _PACKAGE):
+            raise NotPlainError
+        return {"class_path": class_path(factory), "init_args": describe(keywords)}
+    cls = _own_class(value)
+    names = _parameter_names(cls)
+    if not all(hasattr(value, name) for name in names):
+        raise NotPlainError
+    return {
+        "class_path": class_path(cls),
+        "init_args": {name: describe(getattr(value, name)) for name in names},
+    }
+
+
+def revive(value: Any) -> Any:
+    """The inverse of :func:`describe`, also for what LightningCLI stored."""
+    if isinstance(value, list):
+        return [revive(item) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    if "class_path" not in value:
+        return {key: revive(item) for key, item in value.items()}
+    cls = trusted_class(value["class_path"])
+    arguments = revive({**value.get("init_args", {}), **value.get("dict_kwargs", {})})
+    return functools.partial(cls, **arguments) if issubclass(cls, Optimizer | LRScheduler) else cls(**arguments)
+
+
+def trusted_class(path: str) -> type:
+    """The class at `path`. A checkpoint may not import other packages or call arbitrary things."""
+    module_name, _, name = path.rpartition(".")
+    is_own = module_name.split(".")[0] == _PACKAGE
+    is_known = is_own or module_name.split(".")[0] in ("torch", "torchvision", "timm")
+    cls = getattr(import_module(module_name) if is_known else sys.modules.get(module_name), name, None)
+    if isinstance(cls, type) and (
+        issubclass(cls, nn.Module | Optimizer | LRScheduler) or cls.__module__.split(".")[0] == _PACKAGE
+    ):
+        return cls
+    raise NotPlainError(path)
+
+
+def _own_class(value: Any) -> type:
+    cls = type(value)
+    if cls.__module__.split(".")[0] != _PACKAGE or class_path(cls).split(".")[-2].startswith("_"):
+        raise NotPlainError
+    return cls
+
+
+def _parameter_names(cls: type) -> list[str]:
+    owners = [base for base in cls.__mro__ if base.__module__.startswith(_PACKAGE) and "__init__" in vars(base)]
+    names: list[str] = []
+    for owner in owners:
+        parameters = list(inspect.signature(vars(owner)["__init__"]).parameters.values())[1:]
+        names += [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+            break
+    return list(dict.fromkeys(names))

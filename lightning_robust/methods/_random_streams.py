@@ -1,0 +1,24 @@
+"""Random state as a function of (run, epoch, batch, rank), because Lightning does not restore it on resume."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+from lightning_robust._passes import seed_generators
+
+
+def seed_epoch(run_seed: int, epoch: int, rank: int) -> None:
+    """torch gets the same seed on all ranks, because a wrapped sampler must draw one order for all of them."""
+    torch.default_generator.manual_seed(_mix(run_seed, epoch))
+    random.seed(_mix(run_seed, epoch, rank))
+    np.random.seed(_mix(run_seed, epoch, rank) % 2**32)
+
+
+def seed_batch(run_seed: int, epoch: int, batch: int, rank: int, device: torch.device) -> None:
+    seed_generators(_mix(run_seed, epoch, batch, rank), device)
+
+
+def _mix(*parts: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest(), "little")

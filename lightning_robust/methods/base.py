@@ -1,0 +1,294 @@
+"""The one training loop."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import AdamW, Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from lightning_robust._checks import number, one_of
+from lightning_robust._distributed import broadcast_from_first_rank
+from lightning_robust._passes import forked_rng, frozen_statistics
+from lightning_robust.batch import Batch
+from lightning_robust.losses._base import CrossEntropyLoss, LossFunction, per_sample_losses
+from lightning_robust.methods._checkpoint import RECORD_KEY, pass_again_message, read_record
+from lightning_robust.methods._classifier import Classifier
+from lightning_robust.methods._internals import redraw_resumed_epoch
+from lightning_robust.methods._loss_watch import NON_FINITE_REMEDY, LossWatch
+from lightning_robust.methods._random_streams import seed_batch, seed_epoch
+from lightning_robust.penalties import Penalty, Step
+from lightning_robust.schedules import ProgressSchedule
+from lightning_robust.sharpness import PerturbedNetwork
+
+
+class RobustModule(Classifier):
+    """Base of every method. A subclass writes `training_loss`; this class takes the optimizer's steps.
+
+    Optimization is manual, yet `gradient_clip_val`, `accumulate_grad_batches`, schedulers, mixed precision
+    and DDP behave as they do under Lightning's automatic loop.
+
+    Args:
+        model: An nn.Module that returns logits, which is trained in place; or ``linear``, ``mlp``, ``cnn``,
+            ``resnet32`` or a timm name, built to fit the data. ``auto`` picks ``cnn`` or ``mlp``.
+        criterion: Maps logits and labels to one loss per sample. Cross-entropy by default.
+        penalties: Terms added to the loss.
+        optimizer: Makes the optimizer from the trainable parameters.
+        scheduler: Makes a learning-rate scheduler from the optimizer.
+        learning_rate: Replaces the optimizer's own rate. Lightning's learning-rate finder sets this.
+        scheduler_interval: When the scheduler steps. Those in `lightning_robust.schedules` always step per step.
+        scheduler_monitor: The logged key that ReduceLROnPlateau follows.
+        num_classes: Only needed where the data does not show it.
+        pretrained: Start a timm network from its published weights.
+        freeze_backbone: Train the head alone, with the rest in eval mode.
+        head: The name of the network's last layer, if it is not the last nn.Linear.
+        model_options: Options of a named network, such as ``hidden`` or ``input_size``.
+    """
+
+    def __init__(
+        self,
+        model: str | nn.Module = "auto",
+        *,
+        criterion: nn.Module | LossFunction | None = None,
+        penalties: Sequence[Penalty] = (),
+        optimizer: Callable[[Iterable], Optimizer] = AdamW,
+        scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+        learning_rate: float | None = None,
+        scheduler_interval: Literal["epoch", "step"] = "epoch",
+        scheduler_monitor: str = "val/loss",
+        num_classes: int | None = None,
+        pretrained: bool = False,
+        freeze_backbone: bool = False,
+        head: str | None = None,
+        model_options: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(
+            model,
+            num_classes=num_classes,
+            pretrained=pretrained,
+            freeze_backbone=freeze_backbone,
+            head=head,
+            model_options=model_options,
+        )
+        self.automatic_optimization = False
+        if not isinstance(penalties, Iterable) or not all(isinstance(penalty, Penalty) for penalty in penalties):
+            raise TypeError("`penalties` must be a list of `lightning_robust.penalties.Penalty` objects.")
+        for name, factory in (("optimizer", optimizer), ("scheduler", scheduler)):
+            if factory is not None and not callable(factory):
+                raise TypeError(
+                    f"`{name}` is a {type(factory).__name__}, but must be a callable that makes one, such as "
+                    "functools.partial(torch.optim.SGD, lr=0.1) for the optimizer."
+                )
+        self.criterion: LossFunction = CrossEntropyLoss() if criterion is None else criterion
+        self.penalties: Any = nn.ModuleList(penalties)
+        self.learning_rate = None if learning_rate is None else number("learning_rate", learning_rate, above=0)
+        self.scheduler_interval = one_of("scheduler_interval", scheduler_interval, ("epoch", "step"))
+        self.scheduler_monitor = scheduler_monitor
+        self._make_optimizer, self._make_scheduler = optimizer, scheduler
+        self._run_seed = 0
+        self._total_steps = math.inf
+        self._loss_watch = LossWatch()
+
+    # What a method writes or calls
+
+    def training_loss(self, batch: Batch) -> Tensor:
+        """The scalar whose gradient updates the weights. Take inner gradients with ``autograd.grad``."""
+        raise NotImplementedError(f"{type(self).__name__} must define `training_loss(batch)`. Try ERM.")
+
+    def task_loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """The loss before penalties: the mean of `sample_losses`, unless a method weighs samples otherwise."""
+        return self.sample_losses(logits, batch.target).mean()
+
+    def prepare(self) -> None:
+        """Size the method's own state from `facts`. Runs before each fit, and before a checkpoint is restored."""
+
+    def sample_losses(self, logits: Tensor, target: Tensor) -> Tensor:
+        """The criterion's loss for each sample, ``(B,)``."""
+        return per_sample_losses(self.criterion, logits, target)
+
+    def objective(
+        self,
+        network: nn.Module | PerturbedNetwork,
+        batch: Batch,
+        *,
+        update: bool = True,
+        task_loss: Callable[[Tensor, Batch], Tensor] | None = None,
+    ) -> Tensor:
+        """One forward pass, the task loss and the penalties.
+
+        Args:
+            network: `model`, or `model` at perturbed weights.
+            batch: The samples.
+            update: False marks an extra pass, which leaves BatchNorm's statistics, the penalties' state and
+                the random stream as they were. Exactly one pass per batch should update.
+            task_loss: Replaces `self.task_loss` for this pass.
+        """
+        if isinstance(network, PerturbedNetwork):
+            model = network.model
+            return network.run(lambda: self.objective(model, batch, update=update, task_loss=task_loss))
+        with ExitStack() as extra_pass:
+            if not update:
+                extra_pass.enter_context(frozen_statistics(network))
+                extra_pass.enter_context(forked_rng(self.device))
+            with ExitStack() as watching:
+                watched = [watching.enter_context(penalty.watch(network)) for penalty in self.penalties]
+                logits = network(batch.inputs)
+            self._check_labels(logits, batch.target)
+            total = loss = (task_loss or self.task_loss)(logits, batch)
+            seen = {"model": network, "logits": logits, "task_loss": loss, **batch._asdict()}
+            for penalty, recorded in zip(self.penalties, watched, strict=True):
+                total = total + penalty.penalize(Step(**seen, progress=self.progress, update=update, watched=recorded))
+        return total
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        """`loss` times the fp16 loss scale, if there is one, so that an inner gradient does not underflow."""
+        return loss if self._scaler is None else self._scaler.scale(loss)
+
+    @property
+    def progress(self) -> float:
+        """The fraction of optimizer steps taken; 1 if training has no set end."""
+        return 1.0 if math.isinf(self._total_steps) else min(1.0, self.global_step / max(1, self._total_steps))
+
+    # Setting up
+
+    def configure_callbacks(self) -> Sequence[Callback]:
+        callbacks = super().configure_callbacks()
+        # Lightning rejects `gradient_clip_val` and `accumulate_grad_batches` for manual modules, in a check that
+        # runs between this hook and `setup`. This loop honours both, so it is automatic for that check alone.
+        self.automatic_optimization = True
+        return callbacks
+
+    def setup(self, stage: str) -> None:
+        self.automatic_optimization = False
+        if isinstance(self.trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
+            raise ValueError(
+                f"{type(self).__name__} does not support {type(self.trainer.strategy).__name__}: its steps need "
+                "whole weights and gradients on every rank. Use strategy='ddp'."
+            )
+        if stage == "fit":
+            if self._missing_objects:
+                raise ValueError(pass_again_message(self._missing_objects))
+            self._run_seed = self.trainer.strategy.broadcast(int(torch.randint(2**62, ())))
+            self._loss_watch = LossWatch()
+        super().setup(stage)
+        if stage == "fit":
+            if callable(prepare_criterion := getattr(self.criterion, "prepare", None)):
+                prepare_criterion(self.facts)
+            for penalty in self.penalties:
+                penalty.prepare(self.model, self.facts, head=self.head)
+            self.prepare()
+
+    def configure_optimizers(self) -> Any:
+        optimizer = self._make_optimizer([weight for weight in self.parameters() if weight.requires_grad])
+        if self.learning_rate is not None:
+            for group in optimizer.param_groups:
+                group["lr"] = self.learning_rate
+        if self._make_scheduler is None:
+            return optimizer
+        scheduler = self._make_scheduler(optimizer)
+        interval = "step" if isinstance(scheduler, ProgressSchedule) else self.scheduler_interval
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": interval}}
+
+    def on_train_start(self) -> None:
+        steps = self.trainer.estimated_stepping_batches
+        self._total_steps = steps if steps >= 0 else math.inf
+        for config in self.trainer.lr_scheduler_configs:
+            if isinstance(config.scheduler, ProgressSchedule):
+                if math.isinf(self._total_steps):
+                    raise ValueError("The schedule needs the length of training. Set `max_epochs` or `max_steps`.")
+                config.scheduler.set_total_steps(int(self._total_steps))
+
+    # The loop
+
+    def on_train_epoch_start(self) -> None:
+        seed_epoch(self._run_seed, self.current_epoch, self.global_rank)
+        redraw_resumed_epoch(self.trainer)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+        trainer = self.trainer
+        seed_batch(self._run_seed, self.current_epoch, batch_idx, self.global_rank, self.device)
+        ends_epoch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+        takes_step = ends_epoch or (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        if batch_idx % trainer.accumulate_grad_batches == 0:
+            self._optimizer.zero_grad()
+        loss = self._accumulate_gradients(batch, takes_step=takes_step)
+        if takes_step:
+            # Autocast wraps the whole of a manual step, but an optimizer must not run under it.
+            with torch.autocast(self.device.type, enabled=False):
+                self._optimizer.step()
+            self._step_schedulers("step")
+        if ends_epoch:
+            self._step_schedulers("epoch")
+        # Manual optimization switches off DDP's own broadcast of BatchNorm's statistics.
+        broadcast_from_first_rank(self.model.buffers())
+        return loss
+
+    def _accumulate_gradients(self, batch: Any, *, takes_step: bool) -> Tensor | None:
+        """Add this batch's share to ``.grad``; if `takes_step`, leave the gradient equal on all ranks."""
+        trainer: Any = self.trainer
+        loss = self.training_loss(self.unpack_batch(batch))
+        self._loss_watch.observe(loss.detach(), scaled=self._scaler is not None)
+        logs_now = takes_step and (self.global_step + 1) % max(1, trainer.log_every_n_steps) == 0
+        if logs_now or self.device.type == "cpu":
+            self._loss_watch.check(self.global_step)
+        if logs_now:
+            self.log("train/loss", loss.detach(), prog_bar=True, batch_size=1)
+        if isinstance(trainer.model, DistributedDataParallel):
+            trainer.model.require_backward_grad_sync = takes_step
+        with torch.autocast(self.device.type, enabled=False):
+            self.manual_backward(loss / trainer.accumulate_grad_batches)
+        return loss.detach()
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        # Any earlier, fp16 gradients would still be scaled.
+        self.configure_gradient_clipping(
+            optimizer, self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm
+        )
+
+    def on_train_epoch_end(self) -> None:
+        self._loss_watch.check(self.global_step)
+        self._step_schedulers("epoch", on_plateau=True)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if not all(weight.isfinite().all() for weight in self.model.parameters()):
+            raise FloatingPointError(f"The weights are non-finite, so they were not saved. {NON_FINITE_REMEDY}")
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[RECORD_KEY]["run_seed"] = self._run_seed
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._run_seed = read_record(checkpoint)["run_seed"]
+        self.prepare()
+
+    @property
+    def _optimizer(self) -> Any:
+        return self.optimizers()
+
+    @property
+    def _scaler(self) -> Any:
+        return None if self._trainer is None else getattr(self.trainer.precision_plugin, "scaler", None)
+
+    def _step_schedulers(self, interval: str, *, on_plateau: bool = False) -> None:
+        for config in self.trainer.lr_scheduler_configs:
+            follows_metric = isinstance(config.scheduler, ReduceLROnPlateau)
+            if on_plateau and follows_metric:
+                self._step_on_plateau(config.scheduler)
+            elif not on_plateau and not follows_metric and config.interval == interval:
+                self.lr_scheduler_step(config.scheduler, None)
+
+    def _step_on_plateau(self, scheduler: Any) -> None:
+        if (self.current_epoch + 1) % (self.trainer.check_val_every_n_epoch or 1):
+            return
+        logged = self.trainer.callback_metrics
+        if self.scheduler_monitor not in logged:
+            raise ValueError(
+                f"ReduceLROnPlateau follows {self.scheduler_monitor!r}, which was not logged. Add validation data, "
+                f"or set `scheduler_monitor` to one of: {', '.join(logged) or 'nothing is logged'}."
+            )
+        self.lr_scheduler_step(scheduler, logged[self.scheduler_monitor])

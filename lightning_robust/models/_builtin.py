@@ -1,0 +1,118 @@
+"""The small built-in networks. Those for images take pixels in [0, 1] and centre them themselves."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_robust._checks import one_of
+
+_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh}
+
+
+class CentrePixels(nn.Module):
+    """Maps [0, 1] to [-1, 1]."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images * 2 - 1
+
+
+class ResidualBlock(nn.Module):
+    """He et al.'s CIFAR block, whose shortcut subsamples and pads rather than projects."""
+
+    def __init__(self, in_channels: int, channels: int) -> None:
+        super().__init__()
+        self.added_channels = channels - in_channels
+        self.conv1 = nn.Conv2d(in_channels, channels, 3, 2 if self.added_channels else 1, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(channels)
+        self.conv2 = nn.Conv2d(channels, channels, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(channels)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        residual = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(inputs)))))
+        if self.added_channels:
+            half = self.added_channels // 2
+            inputs = F.pad(inputs[:, :, ::2, ::2], (0, 0, 0, 0, half, half))
+        return F.relu(inputs + residual)
+
+
+def linear(input_shape: Sequence[int], num_classes: int) -> nn.Module:
+    return mlp(input_shape, num_classes, hidden=())
+
+
+def mlp(
+    input_shape: Sequence[int],
+    num_classes: int,
+    *,
+    hidden: Sequence[int] = (128, 64),
+    activation: str = "relu",
+    dropout: float = 0.0,
+) -> nn.Module:
+    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
+    width = math.prod(input_shape)
+    for index, size in enumerate(hidden, start=1):
+        layers[f"hidden{index}"] = nn.Sequential(nn.Linear(width, size), _activation(activation), nn.Dropout(dropout))
+        width = size
+    return nn.Sequential(OrderedDict(layers, head=nn.Linear(width, num_classes)))
+
+
+def cnn(
+    input_shape: Sequence[int],
+    num_classes: int,
+    *,
+    channels: Sequence[int] = (16, 32),
+    hidden: int = 128,
+    activation: str = "relu",
+    dropout: float = 0.0,
+) -> nn.Module:
+    depth, height, width = _image_shape("cnn", input_shape)
+    layers: OrderedDict[str, nn.Module] = OrderedDict(centre=CentrePixels())
+    for index, size in enumerate(channels, start=1):
+        pool = nn.MaxPool2d(2, ceil_mode=True)
+        layers[f"block{index}"] = nn.Sequential(nn.Conv2d(depth, size, 3, padding=1), pool, _activation(activation))
+        depth, height, width = size, math.ceil(height / 2), math.ceil(width / 2)
+    # Large images are pooled down to about 8×8, so that the dense layer stays small.
+    window = (max(1, height // 8), max(1, width // 8))
+    layers["pool"] = nn.AvgPool2d(window) if window != (1, 1) else nn.Identity()
+    flat = depth * (height // window[0]) * (width // window[1])
+    layers["hidden"] = nn.Sequential(
+        nn.Flatten(), nn.Linear(flat, hidden), _activation(activation), nn.Dropout(dropout)
+    )
+    return nn.Sequential(OrderedDict(layers, head=nn.Linear(hidden, num_classes)))
+
+
+def resnet32(input_shape: Sequence[int], num_classes: int) -> nn.Module:
+    depth = _image_shape("resnet32", input_shape)[0]
+    stem = nn.Sequential(nn.Conv2d(depth, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU())
+    layers: OrderedDict[str, nn.Module] = OrderedDict(centre=CentrePixels(), stem=stem)
+    for index, (before, size) in enumerate([(16, 16), (16, 32), (32, 64)], start=1):
+        layers[f"layer{index}"] = nn.Sequential(*(ResidualBlock(size if i else before, size) for i in range(5)))
+    layers["pool"] = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    network = nn.Sequential(OrderedDict(layers, head=nn.Linear(64, num_classes)))
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight)
+    return network
+
+
+BUILT_IN: dict[str, Callable[..., nn.Module]] = {
+    "linear": linear,
+    "mlp": mlp,
+    "cnn": cnn,
+    "resnet32": resnet32,
+}
+
+
+def _activation(name: str) -> nn.Module:
+    return _ACTIVATIONS[one_of("activation", name, _ACTIVATIONS)]()
+
+
+def _image_shape(name: str, input_shape: Sequence[int]) -> Sequence[int]:
+    if len(input_shape) != 3:
+        raise ValueError(
+            f"{name!r} takes images of shape (channels, height, width), but a sample has shape "
+            f"{tuple(input_shape)}. Use 'mlp' or 'linear' for this data."
+        )
+    return input_shape

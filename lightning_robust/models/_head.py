@@ -1,0 +1,60 @@
+"""Finding a network's head, whose input is what this library calls the features."""
+
+import difflib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def find_layer(model: nn.Module, name: str) -> nn.Module:
+    """The submodule called `name`. An unknown name is answered with the closest ones."""
+    layers = {key: layer for key, layer in model.named_modules() if key}
+    # A timm network sits under `backbone` and a compiled one under `_orig_mod`; users may leave those out.
+    for prefix in ("", "backbone.", "_orig_mod.", "_orig_mod.backbone."):
+        if prefix + name in layers:
+            return layers[prefix + name]
+    closest = difflib.get_close_matches(name, layers, n=12, cutoff=0)
+    raise ValueError(f"The network has no layer named {name!r}. Its closest layers are: {', '.join(closest)}.")
+
+
+def find_head(model: nn.Module, name: str | None = None) -> nn.Module:
+    """The layer called `name` if given, else ``model.get_classifier()``, else the last ``nn.Linear``.
+
+    >>> find_head(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))).out_features
+    3
+    """
+    if name is not None:
+        return find_layer(model, name)
+    get_classifier = getattr(model, "get_classifier", None)
+    if callable(get_classifier) and isinstance(head := get_classifier(), nn.Module):
+        return head
+    linears = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    if not linears:
+        raise ValueError(
+            f"Cannot find the head of {type(model).__name__}: it has no `get_classifier()` and no nn.Linear. "
+            "Name its last layer with `head=`."
+        )
+    return linears[-1]
+
+
+@contextmanager
+def recording_inputs(layer: nn.Module) -> Iterator[list[Tensor]]:
+    """Collect the first argument of every call of `layer` made inside the block."""
+    seen: list[Tensor] = []
+
+    def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        seen.append(args[0] if args else next(iter(kwargs.values())))
+
+    with layer.register_forward_pre_hook(record, with_kwargs=True):
+        yield seen
+
+
+def forward_with_features(model: nn.Module, inputs: Tensor, *, head: str | None = None) -> tuple[Tensor, Tensor]:
+    """Logits ``(B, K)`` and the head's input ``(B, D)`` from one forward pass."""
+    with recording_inputs(find_head(model, head)) as seen:
+        logits = model(inputs)
+    if not seen:
+        raise ValueError("The layer taken for the network's head was never called. Name the head with `head=`.")
+    return logits, seen[-1].flatten(1)

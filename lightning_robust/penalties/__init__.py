@@ -1,0 +1,8 @@
+"""Terms added to a method's loss through ``penalties=``. Each also works alone."""
+
+from lightning_robust.penalties._base import Penalty, Step
+
+__all__ = [
+    "Penalty",
+    "Step",
+]

@@ -1,0 +1,3 @@
+"""Clipping, sampling, noise and accounting for private training."""
+
+__all__: list[str] = []

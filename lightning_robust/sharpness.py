@@ -1,0 +1,100 @@
+"""The network at the worst weights nearby: the inner step of SAM and its relatives."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from lightning_robust._checks import number
+
+__all__ = ["PerturbedNetwork", "perturb", "weight_gradients"]
+
+T = TypeVar("T")
+
+_CHECKPOINTING = (
+    "The network uses activation checkpointing, which would recompute activations at the unperturbed "
+    "weights and give wrong gradients. Turn it off to train with a weight perturbation (SAM, FairSAM, AWP)."
+)
+
+
+class PerturbedNetwork:
+    """`model` with `offsets` added to the named weights. Gradients reach the model's own parameters.
+
+    The model is never changed in place: autocast's cache of cast weights would hide such a change.
+
+    Args:
+        model: The network.
+        offsets: What to add to each parameter, by its name in ``model.named_parameters()``.
+        finite: A boolean scalar. If false, the offsets are ignored and the gradient comes out non-finite,
+            so that a gradient scaler skips the step without the overflow reaching BatchNorm's statistics.
+    """
+
+    def __init__(self, model: nn.Module, offsets: Mapping[str, Tensor], *, finite: Tensor | None = None) -> None:
+        self.model = model
+        parameters = dict(model.named_parameters())
+        weights, steps = [parameters[name] for name in offsets], list(offsets.values())
+        if finite is not None and not (finite.device.type == "cpu" and finite):
+            steps = [torch.where(finite, step, 0.0) for step in steps]
+        moved = [weight + step for weight, step in zip(weights, steps, strict=True)]
+        if finite is not None and moved and moved[0].requires_grad:
+            moved[0].register_hook(lambda gradient: torch.where(finite, gradient, torch.nan))
+        self._weights = {f"model.{name}": weight for name, weight in zip(offsets, moved, strict=True)}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(lambda: self.model(*args, **kwargs))
+
+    def run(self, function: Callable[[], T]) -> T:
+        """Call `function` while the model holds the perturbed weights, for code that reads them directly."""
+        return functional_call(_Holder(self.model), self._weights, (function,))
+
+
+def weight_gradients(model: nn.Module, loss: Tensor, *, retain_graph: bool = False) -> dict[str, Tensor]:
+    """The gradient of `loss` for each trainable weight it reaches. Leaves ``.grad`` and DDP alone."""
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+    def refuse_recomputation(module: nn.Module, _: Any) -> None:
+        if any(module is own for own in model.modules()):
+            raise ValueError(_CHECKPOINTING)
+
+    with (
+        register_module_forward_pre_hook(refuse_recomputation),
+        torch.autocast(loss.device.type, enabled=False),
+    ):
+        try:
+            found = torch.autograd.grad(loss, list(weights.values()), retain_graph=retain_graph, allow_unused=True)
+        except RuntimeError as error:
+            if "use_reentrant" in str(error):
+                raise ValueError(_CHECKPOINTING) from error
+            raise
+    return {name: gradient for name, gradient in zip(weights, found, strict=True) if gradient is not None}
+
+
+def perturb(model: nn.Module, loss: Tensor, rho: float) -> PerturbedNetwork:
+    """The network at w + ρ·∇loss/‖∇loss‖, with one norm over all trainable weights.
+
+    The scale of `loss` does not matter, so under fp16 pass the scaled loss.
+
+    >>> model, inputs = nn.Linear(3, 2), torch.ones(4, 3)
+    >>> perturb(model, model(inputs).square().mean(), rho=0.05)(inputs).shape
+    torch.Size([4, 2])
+    """
+    rho = number("rho", rho, at_least=0)
+    gradients = weight_gradients(model, loss)
+    norm = torch.nn.utils.get_total_norm(list(gradients.values()))
+    scale = torch.where(norm > 0, rho / norm, 0.0)
+    offsets = {name: gradient * scale for name, gradient in gradients.items()}
+    return PerturbedNetwork(model, offsets, finite=norm.isfinite())
+
+
+class _Holder(nn.Module):
+    """Lets `functional_call` swap a model's weights around any function, not only its forward."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[], T]) -> T:
+        return function()
