@@ -1,0 +1,31 @@
+"""Balanced Softmax (Ren et al., 2020)."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_robust._checks import number
+from lightning_robust.losses._counts import CountedCriterion
+
+
+class BalancedSoftmaxLoss(CountedCriterion):
+    """Cross-entropy of z + τ·log n, so that the plain logits z suit a test set of equal classes.
+
+    Logits are ``(B, K)``, labels ``(B,)`` or soft ``(B, K)``; the result is ``(B,)``.
+
+    Args:
+        class_counts: Training samples per class, n. A method fills them in from the data.
+        prior_scale: τ. Above 1 favours the rare classes further; 0 is cross-entropy.
+
+    >>> import torch
+    >>> BalancedSoftmaxLoss([3, 1])(torch.zeros(2, 2), torch.tensor([0, 1]))
+    tensor([0.2877, 1.3863])
+    """
+
+    def __init__(self, class_counts: Sequence[int] | Tensor | None = None, *, prior_scale: float = 1.0) -> None:
+        super().__init__(class_counts)
+        self.prior_scale = number("prior_scale", prior_scale, at_least=0)
+
+    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
+        return F.cross_entropy(logits + self.prior_scale * self.counts.like(logits).log(), target, reduction="none")
