@@ -1,0 +1,210 @@
+"""Image files, decoded when a batch needs them."""
+
+import mmap
+import os
+import struct
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from lightning_robust._checks import whole_number
+from lightning_robust.data.sources._split import Split
+
+MAX_FILE_PIXELS = 150_000_000
+MAX_SIDE = 8192
+CACHE_BYTES = 1_500_000_000
+
+_SUFFIXES = (".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+_EXIF_ORIENTATION = 0x0112
+
+
+class ImageFiles:
+    """Image files that index like a uint8 tensor ``(N, channels, height, width)``.
+
+    Each image is turned upright, laid on white if it is transparent, scaled to cover `size` and cropped about
+    its centre. A set that fits in 1.5 GB once decoded is read from disk only once.
+
+    Args:
+        paths: One file per row. None is opened until its row is asked for.
+        size: The side of a square, or (height, width).
+        channels: 3 for RGB, 1 for grey.
+    """
+
+    def __init__(self, paths: Sequence[str | Path], *, size: int | Sequence[int], channels: int = 3) -> None:
+        self.paths, self.size, self.channels = paths, height_and_width(size), channel_count(channels)
+        self._allocate_cache()
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, rows: Any, /) -> Tensor:
+        rows = np.asarray(rows, dtype=np.int64)
+        if rows.ndim == 0:
+            return self[rows[None]][0]
+        if self._cache is None:
+            pixels = np.empty((len(rows), self.channels, *self.size), np.uint8)
+            for position, row in enumerate(rows.tolist()):
+                pixels[position] = read_image(self.paths[row], self.size, self.channels)
+            return torch.from_numpy(pixels)
+        for row in set(rows[~self._is_cached[rows]].tolist()):
+            self._cache[row] = read_image(self.paths[row], self.size, self.channels)
+            self._is_cached[row] = True
+        return torch.from_numpy(self._cache[rows])
+
+    def check_present(self) -> None:
+        """Name missing files now rather than in the middle of an epoch. Lists each folder once."""
+        by_folder = defaultdict(list)
+        for path in self.paths:
+            folder, name = os.path.split(path)
+            by_folder[folder].append(name)
+        missing = []
+        for folder, names in by_folder.items():
+            present = set(os.listdir(folder or ".")) if Path(folder).is_dir() else set()  # noqa: PTH208
+            # Some file systems ignore letter case, so an unlisted name may still open.
+            missing += [path for name in names if name not in present and not (path := Path(folder, name)).is_file()]
+            if len(missing) > 1000:
+                break
+        if missing:
+            count = "More than 1,000" if len(missing) > 1000 else len(missing)
+            raise FileNotFoundError(
+                f"{count} of {len(self):,} images are missing, such as {', '.join(map(str, missing[:3]))}. "
+                "Correct the folder's path or put the files there."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"paths": self.paths, "size": self.size, "channels": self.channels}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._allocate_cache()
+
+    def _allocate_cache(self) -> None:
+        self._cache: np.ndarray | None = None
+        count = len(self)
+        total = count * self.channels * self.size[0] * self.size[1]
+        if 0 < total <= CACHE_BYTES:
+            # An anonymous map takes memory only as it fills, and forked workers fill it for one another
+            # without needing room in /dev/shm.
+            memory = np.frombuffer(mmap.mmap(-1, total + count), np.uint8)
+            self._cache = memory[:total].reshape(count, self.channels, *self.size)
+            self._is_cached = memory[total:].view(bool)
+
+
+def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
+    """Check a `size` argument.
+
+    >>> height_and_width(32), height_and_width([218, 178])
+    ((32, 32), (218, 178))
+    """
+    sides: Sequence[Any] = size if isinstance(size, list | tuple) else (size, size)
+    if len(sides) != 2:
+        raise ValueError(f"`size` is {size!r}. Give one number for a square, or [height, width].")
+    return whole_number("size", sides[0], at_most=MAX_SIDE), whole_number("size", sides[1], at_most=MAX_SIDE)
+
+
+def channel_count(channels: int) -> int:
+    if channels not in (1, 3):
+        raise ValueError(f"`channels` is {channels!r}. Set it to 1 for grey or 3 for RGB.")
+    return channels
+
+
+def read_image(path: str | Path, size: tuple[int, int] | None, channels: int) -> np.ndarray:
+    """One file as uint8 ``(channels, height, width)``, at its own size if `size` is None."""
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_FILE_PIXELS:
+                raise Image.DecompressionBombError
+            return _decode(image, size, channels)
+    except FileNotFoundError:
+        raise FileNotFoundError(f"The image {path} is missing. Put it there, or correct the path.") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ValueError(f"The image {path} has more than {MAX_FILE_PIXELS:,} pixels. Scale it down.") from None
+    except UnidentifiedImageError:
+        cause = describe_impostor(path) or f"is in none of the formats {', '.join(_FORMATS)}"
+        raise ValueError(f"The image {path} {cause}. Replace or remove it.") from None
+    except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
+        raise ValueError(f"The image {path} cannot be read: {error}. Replace or remove it.") from None
+
+
+def describe_impostor(path: str | Path) -> str | None:
+    """How to end a sentence about a file that a failed download left, or None if it is not one."""
+    with Path(path).open("rb") as file:
+        start = file.read(512).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if start.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+        return "is an HTML page, which a failed download leaves behind"
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself"
+    return None if start else "is empty"
+
+
+def find_images(folder: Path) -> list[str]:
+    """The images anywhere under `folder`, as sorted paths relative to it with forward slashes."""
+    found: list[str] = []
+
+    def visit(directory: str, prefix: str, above: frozenset[str]) -> None:
+        real = os.path.realpath(directory)
+        if real in above:  # A link that leads back up.
+            return
+        with os.scandir(directory) as entries:
+            for entry in entries:
+                if is_hidden(entry.name):
+                    continue
+                if entry.is_dir():
+                    visit(entry.path, f"{prefix}{entry.name}/", above | {real})
+                elif entry.name.lower().endswith(_SUFFIXES):
+                    found.append(prefix + entry.name)
+
+    visit(str(folder), "", frozenset())
+    return sorted(found)
+
+
+def is_hidden(name: str) -> bool:
+    """Whether an operating system or an editor, rather than the user, made this file or folder."""
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
+
+
+def unlabelled_images(path: str | Path, *, size: int | Sequence[int], channels: int = 3) -> Split:
+    """One image, or all images under a folder, as samples to predict."""
+    path = Path(path)
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist. Give an image or a folder of images.")
+    folder, names = (path, find_images(path)) if path.is_dir() else (path.parent, [path.name])
+    if not names:
+        raise ValueError(f"Found no images under {path}. Images end in {', '.join(_SUFFIXES)}.")
+    files = ImageFiles([f"{folder}/{name}" for name in names], size=size, channels=channels)
+    return Split(files, torch.full((len(names),), -1), names=names)
+
+
+def _decode(image: Image.Image, size: tuple[int, int] | None, channels: int) -> np.ndarray:
+    if size is not None:
+        # A JPEG decodes several times faster at a fraction of its size; twice the target keeps the quality.
+        image.draft(None, (2 * max(size), 2 * max(size)))
+    image.load()
+    if image.getexif().get(_EXIF_ORIENTATION, 1) != 1:
+        image = ImageOps.exif_transpose(image) or image
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    mode = "L" if channels == 1 or image.mode == "L" else "RGB"
+    image = image if image.mode == mode else image.convert(mode)
+    if size is not None and image.size != size[::-1]:
+        image = ImageOps.fit(image, size[::-1], Image.Resampling.BILINEAR)
+    pixels = np.asarray(image)
+    return pixels.transpose(2, 0, 1) if mode == "RGB" else np.broadcast_to(pixels, (channels, *pixels.shape))
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    # Pillow's own conversion clips at 255, which turns a 16-bit image white.
+    white = 1 if image.mode == "F" else 65535
+    values = np.asarray(image, dtype=np.float32) / white
+    if not (values.min() >= 0 and values.max() <= 1):
+        raise ValueError(f"its values lie outside 0 to {white}")
+    return Image.fromarray((values * 255).round().astype(np.uint8))
