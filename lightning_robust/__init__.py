@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 _METHODS: list[str] = [
     "ERM",
+    "FairSAM",
     "RobustModule",
     "SAM",
 ]

@@ -2,9 +2,13 @@
 
 from lightning_robust.losses._balanced_softmax import BalancedSoftmaxLoss
 from lightning_robust.losses._base import Criterion, CrossEntropyLoss
+from lightning_robust.losses._sample_weights import fair_sample_weights, first_order_sharpness, second_order_sharpness
 
 __all__ = [
     "BalancedSoftmaxLoss",
     "Criterion",
     "CrossEntropyLoss",
+    "fair_sample_weights",
+    "first_order_sharpness",
+    "second_order_sharpness",
 ]

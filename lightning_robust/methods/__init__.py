@@ -2,10 +2,12 @@
 
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.methods.erm import ERM
+from lightning_robust.methods.fairsam import FairSAM
 from lightning_robust.methods.sam import SAM
 
 __all__ = [
     "ERM",
     "SAM",
+    "FairSAM",
     "RobustModule",
 ]

@@ -1,0 +1,5 @@
+from tests.contract.cases import Case
+
+CASES = {
+    "FairSAM": Case(),
+}
