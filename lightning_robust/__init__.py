@@ -14,7 +14,9 @@ _METHODS: list[str] = [
     "RobustModule",
     "SAM",
 ]
-_REPORTS: list[str] = []
+_REPORTS: list[str] = [
+    "compare",
+]
 _PACKAGES = [
     "attacks",
     "batch",

@@ -33,7 +33,7 @@ def number(
         or (below is not None and result >= below)
     ):
         wanted = " and ".join(f"{words} {limit:g}" for words, limit in limits.items() if limit is not None)
-        raise ValueError(f"`{name}` is {value!r}. Set it to a finite number {wanted}".rstrip() + ".")
+        raise ValueError(f"`{name}` is {value!r}. Set it to a finite number{wanted and f' that is {wanted}'}.")
     return float(result)
 
 

@@ -72,17 +72,18 @@ def weight_gradients(model: nn.Module, loss: Tensor, *, retain_graph: bool = Fal
     return {name: gradient for name, gradient in zip(weights, found, strict=True) if gradient is not None}
 
 
-def perturb(model: nn.Module, loss: Tensor, rho: float) -> PerturbedNetwork:
+def perturb(model: nn.Module, loss: Tensor, rho: float, *, retain_graph: bool = False) -> PerturbedNetwork:
     """The network at w + ρ·∇loss/‖∇loss‖, with one norm over all trainable weights.
 
-    The scale of `loss` does not matter, so under fp16 pass the scaled loss.
+    The scale of `loss` does not matter, so under fp16 pass the scaled loss. `retain_graph` keeps
+    `loss` differentiable afterwards.
 
     >>> model, inputs = nn.Linear(3, 2), torch.ones(4, 3)
     >>> perturb(model, model(inputs).square().mean(), rho=0.05)(inputs).shape
     torch.Size([4, 2])
     """
     rho = number("rho", rho, at_least=0)
-    gradients = weight_gradients(model, loss)
+    gradients = weight_gradients(model, loss, retain_graph=retain_graph)
     norm = torch.nn.utils.get_total_norm(list(gradients.values()))
     scale = torch.where(norm > 0, rho / norm, 0.0)
     offsets = {name: gradient * scale for name, gradient in gradients.items()}

@@ -3,6 +3,7 @@ import os
 
 # Test processes run side by side, so each keeps to one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["LIGHTNING_ROBUST_OFFLINE"] = "1"
 os.environ["MPLBACKEND"] = "agg"
 
 import pytest

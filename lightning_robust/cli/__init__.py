@@ -1,3 +1,5 @@
-"""The command line."""
+"""The ``lightning-robust`` command."""
 
-__all__: list[str] = []
+from lightning_robust.cli._main import main
+
+__all__ = ["main"]

@@ -10,6 +10,8 @@ from lightning.fabric.utilities.cloud_io import _load
 from lightning_robust.methods._arguments import NotPlainError, revive
 
 RECORD_KEY = "lightning_robust"
+# The command line keeps the DataModule's settings here, in LightningCLI's form.
+DATA_SETTINGS_KEY = "lightning_robust_data"
 FORMAT_VERSION = 1
 TRAINING_ONLY_ARGUMENTS = ("criterion", "penalties", "optimizer", "scheduler")
 

@@ -173,6 +173,13 @@ class Classifier(LightningModule):
         self.facts = DataFacts({**current, **restored}, discover=self.facts._discover)
         self._build_network(download=False)
 
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if missing := self._missing_objects:
+            # A training-only object that was not passed again leaves its default, and the default's state.
+            own = {key: value for key, value in self.state_dict().items() if key.split(".")[0] in missing}
+            state_dict = own | {key: value for key, value in state_dict.items() if key.split(".")[0] not in missing}
+        return super().load_state_dict(state_dict, strict=strict, assign=assign)
+
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
         cls,
@@ -209,10 +216,7 @@ class Classifier(LightningModule):
             module = method(**arguments)
             module._missing_objects = missing
             module.on_load_checkpoint(checkpoint)
-        state = {key: value for key, value in checkpoint["state_dict"].items() if key.split(".")[0] not in missing}
-        if missing:
-            state = {**{k: v for k, v in module.state_dict().items() if k.split(".")[0] in missing}, **state}
-        module.load_state_dict(state, strict=strict is not False)
+        module.load_state_dict(checkpoint["state_dict"], strict=strict is not False)
         return module.to(map_location) if isinstance(map_location, str | torch.device) else module
 
     def _save_arguments(self) -> None:

@@ -17,7 +17,7 @@ from lightning_robust._checks import number, one_of
 from lightning_robust._distributed import broadcast_from_first_rank
 from lightning_robust._passes import forked_rng, frozen_statistics
 from lightning_robust.batch import Batch
-from lightning_robust.losses._base import CrossEntropyLoss, LossFunction, per_sample_losses
+from lightning_robust.losses._base import Criterion, CrossEntropyLoss, LossFunction, per_sample_losses
 from lightning_robust.methods._checkpoint import RECORD_KEY, pass_again_message, read_record
 from lightning_robust.methods._classifier import Classifier
 from lightning_robust.methods._internals import redraw_resumed_epoch
@@ -55,7 +55,7 @@ class RobustModule(Classifier):
         self,
         model: str | nn.Module = "auto",
         *,
-        criterion: nn.Module | LossFunction | None = None,
+        criterion: Criterion | nn.Module | LossFunction | None = None,
         penalties: Sequence[Penalty] = (),
         optimizer: Callable[[Iterable], Optimizer] = AdamW,
         scheduler: Callable[[Optimizer], LRScheduler] | None = None,

@@ -1,3 +1,9 @@
 """Comparisons and audits: tables, intervals, plots and pages."""
 
-__all__: list[str] = []
+from lightning_robust.reports._compare import compare
+from lightning_robust.reports._comparison import Comparison
+
+__all__ = [
+    "Comparison",
+    "compare",
+]

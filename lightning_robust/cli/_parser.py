@@ -1,0 +1,20 @@
+"""The argument parser that all subcommands use."""
+
+from typing import Any, NoReturn
+
+import yaml
+from jsonargparse import Namespace
+from lightning.pytorch.cli import LightningArgumentParser
+
+
+class Parser(LightningArgumentParser):
+    """Raises on a bad option, so that the cause is not buried under a page of usage."""
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        if not self.exit_on_error:
+            super().error(message, ex)
+        raise ValueError(f"{message}\nAdd --help to list the options.") from ex
+
+    def settings(self, config: Namespace, key: str) -> Any:
+        """The section `key` as plain values."""
+        return yaml.safe_load(self.dump(config, skip_none=False, skip_validation=True, format="yaml"))[key]

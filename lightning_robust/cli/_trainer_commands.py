@@ -1,0 +1,121 @@
+"""``fit``, ``validate``, ``test`` and ``predict``, through LightningCLI."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+
+from lightning_robust._files import printable
+from lightning_robust.cli._parser import Parser
+from lightning_robust.cli._predictions import write_predictions
+from lightning_robust.cli._stored_settings import StoreDataSettings, with_stored_settings
+from lightning_robust.methods import RobustModule
+from lightning_robust.methods._arguments import class_path
+from lightning_robust.methods._checkpoint import TRAINING_ONLY_ARGUMENTS
+from lightning_robust.reports._runs import DEFAULT_EPOCHS
+from lightning_robust.reports._specs import import_named_classes
+
+
+def run(arguments: Sequence[str]) -> int:
+    import_named_classes()
+    options, record = with_stored_settings(arguments[1:])
+    _CLI(arguments[0], options, record)
+    return 0
+
+
+class _CLI(LightningCLI):
+    def __init__(self, command: str, options: list[str], record: dict[str, Any] | None) -> None:
+        self._command, self._record = command, record
+        super().__init__(
+            RobustModule,
+            LightningDataModule,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            save_config_callback=_SaveConfigBesideOthers if command == "fit" else None,
+            # The optimizer is an argument of the method.
+            auto_configure_optimizers=False,
+            parser_class=Parser,
+            parser_kwargs={"prog": "lightning-robust"},
+            args=[command, *options],
+        )
+
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        # Each subcommand's parser takes a while to build.
+        return {self._command: LightningCLI.subcommands()[self._command] | {"return_predictions"}}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        if self._command == "predict":
+            parser.add_argument("--output", type=Path, default=Path("predictions.csv"), help="The table to write.")
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let the checkpoint silently override the user's flags. See `with_stored_settings`."""
+
+    def before_instantiate_classes(self) -> None:
+        config = self.config[self._command]
+        trainer = config.trainer
+        if self._command == "fit":
+            if trainer.max_epochs is None and trainer.max_steps == -1 and trainer.max_time is None:
+                trainer.max_epochs = DEFAULT_EPOCHS
+        elif self._command == "predict":
+            if config.ckpt_path is None:
+                raise ValueError("`predict` needs trained weights. Pass --ckpt_path.")
+            # One process keeps the rows in order and free of the sampler's padding.
+            trainer.devices, trainer.num_nodes, trainer.strategy, trainer.logger = 1, 1, "auto", False
+        elif config.ckpt_path is None:
+            warnings.warn("There is no --ckpt_path, so this scores the network as it is built.", stacklevel=1)
+
+    def after_instantiate_classes(self) -> None:
+        if self._record is not None:
+            self._check_against_checkpoint(self._record)
+        if self._command == "fit":
+            trainer: Any = self.trainer
+            trainer.callbacks.append(StoreDataSettings(self.parser.settings(self.config, "fit")["data"]))  # type: ignore[attr-defined]
+
+    def after_fit(self) -> None:
+        if self.trainer.is_global_zero and (saved := getattr(self.trainer.checkpoint_callback, "best_model_path", "")):
+            print(f"Checkpoint: {printable(saved)}")
+
+    def predict(self, **arguments: Any) -> None:
+        batches: Any = self.trainer.predict(**arguments, return_predictions=True)
+        if not batches or isinstance(batches[0], list):
+            raise ValueError("`predict` needs exactly one dataloader, with at least one sample.")
+        path, dataset = self.config.predict.output, getattr(self.trainer.predict_dataloaders, "dataset", None)
+        count = write_predictions(path, batches, self.model.facts.class_names, dataset)
+        print(f"Wrote {count} predictions to {printable(str(path))}")
+
+    def _check_against_checkpoint(self, record: dict[str, Any]) -> None:
+        if class_path(type(self.model)) != record["class_path"]:
+            raise ValueError(
+                f"The checkpoint was written by {record['class_path'].rpartition('.')[2]}, not "
+                f"{type(self.model).__name__}. Leave out --model, and the checkpoint's own method is used."
+            )
+        given = self.config[self._command].model.init_args
+        defaults = self.parser.parse_object(
+            {self._command: {"model": record["class_path"], "data": "LightningDataModule"}}
+        )
+        for name, kind in record["objects"].items():
+            if name in self.model._restored_arguments or given.get(name) != defaults[self._command].model.init_args.get(
+                name
+            ):
+                continue
+            if self._command == "fit" or name not in TRAINING_ONLY_ARGUMENTS:
+                raise ValueError(
+                    f"The checkpoint's module was built in Python with `{name}` ({kind}), which a checkpoint cannot "
+                    f"store. Name its class with --model.{name}, or use load_from_checkpoint in Python."
+                )
+            self.model._missing_objects[name] = kind
+
+
+class _SaveConfigBesideOthers(SaveConfigCallback):
+    """Saves ``config.yaml``, or ``config-2.yaml`` and so on in a folder that an earlier run has used."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        folder = Path(trainer.log_dir or ".")
+        names = ("config.yaml" if number == 1 else f"config-{number}.yaml" for number in itertools.count(1))
+        self.config_filename = next(name for name in names if not (folder / name).exists())
+        self.overwrite = True
+        super().setup(trainer, pl_module, stage)
