@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _METHODS: list[str] = [
+    "CAR",
     "ERM",
     "FairSAM",
     "RobustModule",

@@ -28,6 +28,11 @@ def read_counts(class_counts: Sequence[int] | Tensor) -> Tensor:
     return counts.long().clone()
 
 
+def rarity_weights(counts: Tensor, frequency_offset: float) -> Tensor:
+    """(π + r₀)^−½ for the class frequencies π: the diagonal of CAR's Λ."""
+    return (counts / counts.sum() + frequency_offset).rsqrt()
+
+
 class ClassCounts(nn.Module):
     """Counts that are given, restored from a checkpoint, or else taken from the data.
 

@@ -1,8 +1,10 @@
 """Terms added to a method's loss through ``penalties=``. Each also works alone."""
 
 from lightning_robust.penalties._base import Penalty, Step
+from lightning_robust.penalties._confusion import ConfusionSpectralPenalty
 
 __all__ = [
+    "ConfusionSpectralPenalty",
     "Penalty",
     "Step",
 ]

@@ -1,0 +1,158 @@
+"""The penalty of CAR, the confusion-aware spectral regularizer (arXiv 2603.16732)."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from lightning_robust._checks import indices_in_range, number
+from lightning_robust._distributed import world_size
+from lightning_robust._spectral import top_singular_triple
+from lightning_robust.facts import DataFacts
+from lightning_robust.losses._counts import ClassCounts, rarity_weights
+from lightning_robust.penalties._base import Penalty, Step
+from lightning_robust.penalties._soft_confusion import Memberships, add_to_rows, gather_batches, soft_confusions
+
+# Smaller entries become zero. They would fade into subnormal numbers, on which a CPU is slow.
+_NEGLIGIBLE = 1e-15
+
+
+class ConfusionSpectralPenalty(Penalty):
+    """α·‖Ĉ Λ‖₂: the largest singular value of a running soft confusion matrix, with rare classes weighted up.
+
+    Each call in training mode moves Ĉ towards the batch's matrix, through which the gradient flows. On several
+    ranks that batch is the union of theirs, so every rank must make the call, and the gradient is scaled for
+    DDP's averaging. In eval mode Ĉ stays as it is and ranks do not talk.
+
+    Args:
+        class_counts: Training samples per class. A method fills them in from the data.
+        weight: α.
+        ema_decay: β in Ĉ ← β·Ĉ + (1 − β)·C.
+        frequency_offset: r₀ in Λ = diag((π + r₀)^−½). The smaller it is, the more rare classes count.
+        margin: γ. A rival class counts as half a confusion when its logit is this far below the true one.
+        present_only: Update only the columns of the classes in the batch. By default the others fade.
+        tolerance: The relative residual at which the iteration for the singular vectors stops.
+
+    >>> penalty = ConfusionSpectralPenalty([90, 10])
+    >>> penalty(torch.zeros(2, 2), torch.tensor([0, 1]))
+    tensor(0.2282)
+    >>> penalty.confusion
+    tensor([[0.0000, 0.2500],
+            [0.2500, 0.0000]])
+    """
+
+    def __init__(
+        self,
+        class_counts: Sequence[int] | Tensor | None = None,
+        *,
+        weight: float = 0.5,
+        ema_decay: float = 0.5,
+        frequency_offset: float = 0.2,
+        margin: float = 0.0,
+        present_only: bool = False,
+        tolerance: float = 1e-4,
+    ) -> None:
+        super().__init__()
+        self.weight = number("weight", weight, at_least=0)
+        self.ema_decay = number("ema_decay", ema_decay, at_least=0, below=1)
+        self.frequency_offset = number("frequency_offset", frequency_offset, at_least=0)
+        self.margin = number("margin", margin)
+        self.present_only = present_only
+        self.tolerance = number("tolerance", tolerance, above=0, below=1)
+        self.counts = ClassCounts(type(self).__name__, class_counts, allow_empty=self.frequency_offset > 0)
+        # Ĉ transposed, so that a class's column is contiguous. It is extra state, not a buffer, because DDP
+        # would broadcast a buffer at every step of an automatic loop, and `half()` would round it.
+        self._by_true_class = torch.zeros(0, 0)
+
+    @property
+    def class_counts(self) -> Tensor | None:
+        """``(K,)``, or None until the counts are known."""
+        return self.counts.known
+
+    @property
+    def confusion(self) -> Tensor:
+        """A copy of Ĉ, ``(K, K)``: the row is the predicted class and the column the true one."""
+        if len(self._by_true_class):
+            return self._by_true_class.T.clone()
+        return torch.zeros(2 * [len(self.counts.values)], device=self.counts.values.device)
+
+    def prepare(self, model: nn.Module, facts: DataFacts, *, head: str | None = None) -> None:
+        self.counts.fill(facts)
+
+    def penalize(self, step: Step) -> Tensor:
+        return self(step.logits, step.target, update=step.update)
+
+    def forward(self, logits: Tensor, target: Tensor, *, update: bool = True) -> Tensor:
+        """The penalty for logits ``(B, K)`` and labels ``(B,)`` or soft labels ``(B, K)``, weight included.
+
+        With ``update=False`` the result is the same, but from this rank's batch alone, and Ĉ is left as it was.
+        """
+        target = _checked_target(logits, target)
+        rarity = rarity_weights(self.counts.like(logits), self.frequency_offset)
+        update = update and self.training
+        ranks = world_size() if update else 1
+        with torch.autocast(logits.device.type, enabled=False):
+            logits = logits.to(rarity.dtype)
+            all_logits, all_target = gather_batches(logits, target) if ranks > 1 else (logits.detach(), target)
+            members = Memberships.of(all_target, logits.dtype)
+            sizes = add_to_rows(torch.zeros_like(rarity), members.classes, members.shares)
+            sizes = sizes.masked_fill(sizes == 0, torch.inf)
+            matrix = self._blend(all_logits, members, sizes, update=update)
+            norm, true_side, predicted_side = top_singular_triple(matrix, rarity, tolerance=self.tolerance)
+            # The norm has the gradient of uᵀ Ĉ Λ v with its singular vectors held fixed, and that is a sum over
+            # samples. Each rank takes its own, times the number of ranks by which DDP will divide.
+            own = Memberships.of(target, logits.dtype) if ranks > 1 else members
+            shares = own.shares / sizes[own.classes] * (true_side * rarity)[own.classes]
+            linear = ranks * (1 - self.ema_decay) * self._project(logits, own._replace(shares=shares), predicted_side)
+        return self.weight * (norm + (linear - linear.detach()))
+
+    def get_extra_state(self) -> Tensor:
+        return self._by_true_class.T
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._by_true_class = state.T.clone(memory_format=torch.contiguous_format)
+
+    def _blend(self, logits: Tensor, members: Memberships, sizes: Tensor, *, update: bool) -> Tensor:
+        """The transpose of β·Ĉ + (1 − β)·C, stored if `update`."""
+        num_classes = logits.shape[1]
+        kept = torch.full_like(sizes, self.ema_decay).masked_fill(sizes.isinf() & self.present_only, 1.0)[:, None]
+        if len(self._by_true_class):
+            previous = self._by_true_class.to(logits)
+            matrix = previous.mul_(kept) if update else previous * kept
+        else:
+            matrix = logits.new_zeros(num_classes, num_classes)
+        for samples, classes, shares in members.chunks(num_classes):
+            # An overflow that a gradient scaler forgives must not stay in the average for good.
+            confusions = soft_confusions(logits[samples], classes, self.margin).nan_to_num_(0.0)
+            add_to_rows(matrix, classes, confusions.mul_(((1 - self.ema_decay) * shares / sizes[classes])[:, None]))
+        F.threshold_(matrix, _NEGLIGIBLE, 0.0)
+        if update:
+            self._by_true_class = matrix
+        return matrix
+
+    def _project(self, logits: Tensor, members: Memberships, direction: Tensor) -> Tensor:
+        """The sum over `members` of their share times their confusions along `direction`."""
+
+        def project(logits: Tensor, chunk: Memberships) -> Tensor:
+            confusions = soft_confusions(logits.index_select(0, chunk.samples), chunk.classes, self.margin)
+            return ((confusions * direction).sum(1) * chunk.shares).sum()
+
+        chunks = list(members.chunks(logits.shape[1]))
+        run = project if len(chunks) == 1 else partial(checkpoint, project, use_reentrant=False)
+        return torch.stack([run(logits, chunk) for chunk in chunks]).sum()
+
+
+def _checked_target(logits: Tensor, target: Tensor) -> Tensor:
+    is_hard = target.shape == logits.shape[:1] and not target.is_floating_point()
+    if logits.ndim != 2 or not (is_hard or target.shape == logits.shape):
+        raise ValueError(
+            f"Got logits of shape {tuple(logits.shape)} and {target.dtype} labels of shape {tuple(target.shape)}. "
+            "Pass logits (B, K) with integer labels (B,) or soft labels (B, K)."
+        )
+    # On an accelerator the check would wait for the device.
+    if is_hard and target.device.type == "cpu":
+        indices_in_range("label", target, logits.shape[1])
+    return target.long() if is_hard else target
