@@ -1,14 +1,28 @@
 """Readers of datasets as people download them."""
 
 from lightning_robust.data.sources._base import Source, SourceData
+from lightning_robust.data.sources._cifar import CIFAR10, CIFAR100
 from lightning_robust.data.sources._digits import Digits
+from lightning_robust.data.sources._folder import ImageFolder
 from lightning_robust.data.sources._images import ImageFiles
+from lightning_robust.data.sources._lists import ImageList, ImageNetLT, INaturalist2018
+from lightning_robust.data.sources._mnist import MNIST, FashionMNIST
 from lightning_robust.data.sources._split import Split
+from lightning_robust.data.sources._tiny_imagenet import TinyImageNet
 
 __all__ = [
+    "CIFAR10",
+    "CIFAR100",
+    "MNIST",
     "Digits",
+    "FashionMNIST",
+    "INaturalist2018",
     "ImageFiles",
+    "ImageFolder",
+    "ImageList",
+    "ImageNetLT",
     "Source",
     "SourceData",
     "Split",
+    "TinyImageNet",
 ]

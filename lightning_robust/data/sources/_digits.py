@@ -1,8 +1,11 @@
 """The 8×8 digits that ship inside scikit-learn."""
 
+from pathlib import Path
+
 import torch
 
 from lightning_robust.data.sources._base import Source, SourceData
+from lightning_robust.data.sources._images import unlabelled_images
 from lightning_robust.data.sources._split import Split
 
 
@@ -34,3 +37,7 @@ class Digits(Source):
             class_names=[str(digit) for digit in range(10)],
             group_names=["light strokes", "heavy strokes"],
         )
+
+    def load_unlabelled(self, path: Path) -> Split:
+        """Images of light digits on a dark ground, scaled to 8×8."""
+        return unlabelled_images(path, size=8, channels=1)

@@ -3,8 +3,10 @@
 import mmap
 import os
 import struct
+import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from lightning_robust._checks import whole_number
+from lightning_robust._files import printable
 from lightning_robust.data.sources._split import Split
 
 MAX_FILE_PIXELS = 150_000_000
@@ -117,20 +120,15 @@ def channel_count(channels: int) -> int:
 
 def read_image(path: str | Path, size: tuple[int, int] | None, channels: int) -> np.ndarray:
     """One file as uint8 ``(channels, height, width)``, at its own size if `size` is None."""
-    try:
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_FILE_PIXELS:
-                raise Image.DecompressionBombError
-            return _decode(image, size, channels)
-    except FileNotFoundError:
-        raise FileNotFoundError(f"The image {path} is missing. Put it there, or correct the path.") from None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise ValueError(f"The image {path} has more than {MAX_FILE_PIXELS:,} pixels. Scale it down.") from None
-    except UnidentifiedImageError:
-        cause = describe_impostor(path) or f"is in none of the formats {', '.join(_FORMATS)}"
-        raise ValueError(f"The image {path} {cause}. Replace or remove it.") from None
-    except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
-        raise ValueError(f"The image {path} cannot be read: {error}. Replace or remove it.") from None
+    with _opened(path) as image:
+        return _decode(image, size, channels)
+
+
+def upright_size(path: str | Path) -> tuple[int, int]:
+    """A file's height and width."""
+    with _opened(path) as image:
+        is_on_its_side = image.getexif().get(_EXIF_ORIENTATION) in (5, 6, 7, 8)
+        return image.size if is_on_its_side else (image.height, image.width)
 
 
 def describe_impostor(path: str | Path) -> str | None:
@@ -146,6 +144,11 @@ def describe_impostor(path: str | Path) -> str | None:
 
 def find_images(folder: Path) -> list[str]:
     """The images anywhere under `folder`, as sorted paths relative to it with forward slashes."""
+    return [name for name in find_files(folder) if is_image(name)]
+
+
+def find_files(folder: Path) -> list[str]:
+    """Like `find_images`, for every file that is not hidden."""
     found: list[str] = []
 
     def visit(directory: str, prefix: str, above: frozenset[str]) -> None:
@@ -158,11 +161,21 @@ def find_images(folder: Path) -> list[str]:
                     continue
                 if entry.is_dir():
                     visit(entry.path, f"{prefix}{entry.name}/", above | {real})
-                elif entry.name.lower().endswith(_SUFFIXES):
+                else:
                     found.append(prefix + entry.name)
 
     visit(str(folder), "", frozenset())
     return sorted(found)
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def warn_of_skipped(folder: Path, names: Sequence[str], reason: str = "not a supported image") -> None:
+    if names:
+        examples = printable(", ".join(names[:3]))
+        warnings.warn(f"Skipped {len(names):,} item(s) in {folder} ({reason}): {examples}", stacklevel=2)
 
 
 def is_hidden(name: str) -> bool:
@@ -175,11 +188,33 @@ def unlabelled_images(path: str | Path, *, size: int | Sequence[int], channels: 
     path = Path(path)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give an image or a folder of images.")
-    folder, names = (path, find_images(path)) if path.is_dir() else (path.parent, [path.name])
+    folder, names = path.parent, [path.name]
+    if path.is_dir():
+        folder, found = path, find_files(path)
+        names = [name for name in found if is_image(name)]
+        warn_of_skipped(folder, [name for name in found if not is_image(name)])
     if not names:
         raise ValueError(f"Found no images under {path}. Images end in {', '.join(_SUFFIXES)}.")
     files = ImageFiles([f"{folder}/{name}" for name in names], size=size, channels=channels)
     return Split(files, torch.full((len(names),), -1), names=names)
+
+
+@contextmanager
+def _opened(path: str | Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_FILE_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except FileNotFoundError:
+        raise FileNotFoundError(f"The image {path} is missing. Put it there, or correct the path.") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ValueError(f"The image {path} has more than {MAX_FILE_PIXELS:,} pixels. Scale it down.") from None
+    except UnidentifiedImageError:
+        cause = describe_impostor(path) or f"is damaged, or in none of the formats {', '.join(_FORMATS)}"
+        raise ValueError(f"The image {path} {cause}. Replace or remove it.") from None
+    except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
+        raise ValueError(f"The image {path} cannot be read: {error}. Replace or remove it.") from None
 
 
 def _decode(image: Image.Image, size: tuple[int, int] | None, channels: int) -> np.ndarray:

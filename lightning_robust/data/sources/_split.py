@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -41,19 +42,30 @@ class Split(Dataset):
     names: Sequence[str] | None = None
     transform: Callable[[Tensor], Tensor] | None = None
 
+    def __post_init__(self) -> None:
+        size = len(self.inputs if self.rows is None else self.rows)
+        for name in ("targets", "groups", "units"):
+            if (values := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _one_integer_each(name, values, size))
+
     def __len__(self) -> int:
         return len(self.targets)
 
     def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        return tuple(column[0] for column in self.batch(torch.tensor([index])))
+        return tuple(column[0] for column in self.batch(torch.tensor([range(len(self))[index]])))
 
     def __getitems__(self, indices: Sequence[int]) -> "StackedSamples":
         return StackedSamples(self.batch(torch.as_tensor(indices, dtype=torch.long)))
 
     def batch(self, indices: Tensor) -> tuple[Tensor, ...]:
         """The stacked samples at `indices`, with pixels in [0, 1]."""
-        inputs = self.inputs[self._rows(indices)]
-        inputs = inputs / 255 if inputs.dtype == torch.uint8 else inputs
+        rows = self._rows(indices)
+        # `index_select` copies whole rows at once, several times faster than indexing.
+        inputs = self.inputs.index_select(0, rows) if isinstance(self.inputs, Tensor) else self.inputs[rows]
+        if inputs.dtype == torch.uint8:
+            inputs = inputs.float().div_(255)
+        elif inputs.dtype == torch.float64:
+            inputs = inputs.float()
         inputs = inputs if self.transform is None else self.transform(inputs)
         return inputs, self.targets[indices], *(() if self.groups is None else (self.groups[indices],))
 
@@ -65,6 +77,14 @@ class Split(Dataset):
             groups=None if self.groups is None else self.groups[indices],
             units=None if self.units is None else self.units[indices],
             rows=self._rows(indices),
+        )
+
+    def transformed(self, transform: Callable[[Tensor], Tensor] | None) -> "Split":
+        """The same samples, with `transform` applied to each batch after any transform they already have."""
+        if transform is None:
+            return self
+        return replace(
+            self, transform=transform if self.transform is None else partial(_chain, self.transform, transform)
         )
 
     def sample_names(self) -> list[str]:
@@ -91,3 +111,17 @@ class StackedSamples(Sequence):
 
 def collate_stacked(samples: Sequence[Any]) -> Any:
     return samples.columns if isinstance(samples, StackedSamples) else torch.utils.data.default_collate(list(samples))
+
+
+def _chain(first: Callable[[Tensor], Tensor], second: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    return second(first(inputs))
+
+
+def _one_integer_each(name: str, values: Any, size: int) -> Tensor:
+    tensor = values if isinstance(values, Tensor) else torch.tensor(values)
+    if tensor.shape != (size,) or (tensor.is_floating_point() and not tensor.eq(tensor.round()).all()):
+        raise ValueError(
+            f"The split's `{name}` are {tensor.dtype} of shape {tuple(tensor.shape)}. "
+            f"Give one integer for each of its {size} samples."
+        )
+    return tensor.long()
