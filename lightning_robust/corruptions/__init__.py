@@ -1,3 +1,6 @@
-"""The common image corruptions, batched in PyTorch."""
+"""The 19 common corruptions of Hendrycks and Dietterich, batched and on the images' device."""
 
-__all__: list[str] = []
+from lightning_robust.corruptions._corrupt import CORRUPTIONS, corrupt
+from lightning_robust.corruptions._transform import RandomCorruption
+
+__all__ = ["CORRUPTIONS", "RandomCorruption", "corrupt"]

@@ -1,0 +1,167 @@
+"""From a name and a severity to corrupted images."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_robust._checks import one_of, whole_number
+from lightning_robust.corruptions import _blur, _digital, _jpeg, _noise, _weather
+from lightning_robust.corruptions._draws import Draws
+from lightning_robust.corruptions._severities import TABLES
+
+Preset = Literal["auto", "imagenet", "cifar"]
+PRESETS = ("auto", *TABLES)
+SEVERITIES = (1, 2, 3, 4, 5)
+SMALLEST_SIDE, LARGEST_SIDE = 4, 8192
+_LARGEST_SMALL_SIDE = 64
+# Resampling can leave pixels this far outside [0, 1].
+_SLACK = 1e-3
+# Values per chunk: what a CPU's cache holds, and what keeps an accelerator busy in bounded memory.
+_CPU_CHUNK, _DEVICE_CHUNK = 2**18, 2**24
+
+_ALL: Sequence[Callable[..., Tensor]] = (
+    _noise.gaussian_noise,
+    _noise.shot_noise,
+    _noise.impulse_noise,
+    _blur.defocus_blur,
+    _blur.glass_blur,
+    _blur.motion_blur,
+    _blur.zoom_blur,
+    _weather.snow,
+    _weather.frost,
+    _weather.fog,
+    _digital.brightness,
+    _digital.contrast,
+    _digital.elastic_transform,
+    _digital.pixelate,
+    _jpeg.jpeg_compression,
+    _noise.speckle_noise,
+    _blur.gaussian_blur,
+    _weather.spatter,
+    _digital.saturate,
+)
+_FUNCTIONS = {function.__name__: function for function in _ALL}
+
+#: The benchmark's 15 test corruptions, then the 4 that it sets aside for validation.
+CORRUPTIONS = tuple(_FUNCTIONS)
+
+
+@torch.no_grad()
+def corrupt(
+    images: Tensor,
+    name: str,
+    severity: int,
+    *,
+    preset: Preset = "auto",
+    seed: int | None = None,
+    indices: Tensor | Sequence[int] | None = None,
+) -> Tensor:
+    """Return corrupted copies of `images`, with the same shape, dtype and device.
+
+    Args:
+        images: ``(B, C, H, W)`` or ``(C, H, W)``, grey or RGB; uint8, or floats in [0, 1] before normalisation.
+        name: One of `CORRUPTIONS`.
+        severity: From 1 to 5.
+        preset: The table of severities. ``auto`` is ``cifar`` if the shorter side is at most 64, else ``imagenet``.
+        seed: With `indices`, all that a sample's randomness depends on. By default drawn from torch's generator.
+        indices: A whole number per image that identifies it, such as its row. By default 0, 1, 2, …
+
+    >>> images = torch.rand(4, 3, 32, 32)
+    >>> noisy = corrupt(images, "gaussian_noise", 3, seed=0)
+    >>> torch.equal(noisy[2], corrupt(images[2], "gaussian_noise", 3, seed=0, indices=[2]))
+    True
+    """
+    function = _FUNCTIONS[one_of("name", name, CORRUPTIONS)]
+    severity = whole_number("severity", severity, at_most=5)
+    check_images(images)
+    settings = TABLES[resolve_preset(preset, images.shape)][name][severity - 1]
+    settings = settings if isinstance(settings, tuple) else (settings,)
+    batch = images if images.ndim == 4 else images[None]
+    identities = _identities(indices, len(batch))
+    seed = int(torch.randint(2**62, ())) if seed is None else whole_number("seed", seed, at_least=0)
+    result = torch.empty_like(batch)
+    size = max(1, (_CPU_CHUNK if images.device.type == "cpu" else _DEVICE_CHUNK) // batch.shape[1:].numel())
+    with torch.autocast(images.device.type, enabled=False):
+        for start in range(0, len(batch), size):
+            rows = slice(start, start + size)
+            draws = Draws(seed, name, identities[rows], images.device)
+            pixels = function(_as_pixels(batch[rows]), draws, *settings).clamp_(0, 1)
+            # Copying to uint8 truncates. Adding a little over a half rounds, and settles exact ties one way.
+            result[rows] = pixels.mul_(255).add_(0.501) if images.dtype == torch.uint8 else pixels
+    return result if images.ndim == 4 else result[0]
+
+
+def resolve_preset(preset: str, shape: Sequence[int]) -> str:
+    """The table that `preset` means for images of `shape`."""
+    if one_of("preset", preset, PRESETS) != "auto":
+        return preset
+    return "cifar" if min(shape[-2:]) <= _LARGEST_SMALL_SIDE else "imagenet"
+
+
+def corruption_names(names: str | Iterable[str]) -> tuple[str, ...]:
+    """Checked names without repeats. ``all`` stands for the 19 and ``common`` for the benchmark's 15."""
+    sets = {"all": CORRUPTIONS, "common": CORRUPTIONS[:15]}
+    given = [one_of("corruptions", name, (*CORRUPTIONS, *sets)) for name in _several("corruptions", names)]
+    return tuple(dict.fromkeys(member for name in given for member in sets.get(name, (name,))))
+
+
+def severity_levels(severities: int | Iterable[int]) -> tuple[int, ...]:
+    """Checked severities without repeats."""
+    levels = (whole_number("severities", level, at_most=5) for level in _several("severities", severities))
+    return tuple(dict.fromkeys(levels))
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    """Refuse a sample's shape unless it is that of an image that can be corrupted."""
+    if len(shape) != 3 or shape[0] not in (1, 3):
+        raise ValueError(
+            f"Corruptions take grey or RGB images with the channels first, (1 or 3, height, width), but a sample "
+            f"has shape {tuple(shape)}. Pass images, and move a last axis of channels with `movedim(-1, -3)`."
+        )
+    if min(shape[1:]) < SMALLEST_SIDE or max(shape[1:]) > LARGEST_SIDE:
+        raise ValueError(
+            f"The images are {shape[1]}×{shape[2]} pixels, and corruptions take sides from {SMALLEST_SIDE} to "
+            f"{LARGEST_SIDE}. Resize them."
+        )
+
+
+def check_images(images: Tensor) -> None:
+    """Refuse anything but pixels. Waits for the device if they are floats."""
+    if not isinstance(images, Tensor) or not (images.is_floating_point() or images.dtype == torch.uint8):
+        kind = images.dtype if isinstance(images, Tensor) else type(images).__name__
+        raise TypeError(f"The images are of type {kind}. Pass a tensor of uint8, or of floats in [0, 1].")
+    check_shape(images.shape[1:] if images.ndim in (2, 4) else images.shape)
+    if images.is_floating_point() and images.numel():
+        low, high = torch.stack(images.aminmax()).tolist()
+        if not (low >= -_SLACK and high <= 1 + _SLACK):
+            raise ValueError(
+                f"The images' values run from {low:.3g} to {high:.3g}, so they are not pixels in [0, 1]. If they "
+                "are normalised, move the normalisation into the network; if they run to 255, divide by 255."
+            )
+
+
+def _as_pixels(images: Tensor) -> Tensor:
+    pixels = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    return pixels.div_(255) if images.dtype == torch.uint8 else pixels.clamp_(0, 1)
+
+
+def _identities(indices: Tensor | Sequence[int] | None, count: int) -> np.ndarray:
+    if indices is None:
+        return np.arange(count)
+    identities = np.atleast_1d(indices.cpu().numpy() if isinstance(indices, Tensor) else indices)
+    if identities.shape != (count,) or (count and identities.dtype.kind not in "iu"):
+        raise ValueError(
+            f"`indices` has shape {identities.shape} and type {identities.dtype}. Give one whole number for each "
+            f"of the {count} images."
+        )
+    return identities
+
+
+def _several(name: str, values: object) -> list:
+    several = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    if not several:
+        raise ValueError(f"`{name}` is empty. Give at least one.")
+    return several
