@@ -6,6 +6,8 @@ import yaml
 from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lightning_robust.reports._parse_errors import plain_cause
+
 
 class Parser(LightningArgumentParser):
     """Raises on a bad option, so that the cause is not buried under a page of usage."""
@@ -13,7 +15,7 @@ class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
-        raise ValueError(f"{message}\nAdd --help to list the options.") from ex
+        raise ValueError(f"{plain_cause(message)}\nAdd --help to list the options.") from ex
 
     def settings(self, config: Namespace, key: str) -> Any:
         """The section `key` as plain values."""

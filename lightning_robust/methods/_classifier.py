@@ -60,6 +60,7 @@ class Classifier(LightningModule):
         self.head = head
         self.facts = DataFacts(self._explicit)
         self._is_adapted = False
+        self.register_state_dict_post_hook(_attach_facts)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Logits ``(B, K)``."""
@@ -166,14 +167,15 @@ class Classifier(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         restored = _checkpoint.read_record(checkpoint)["facts"]
-        current = self.facts.known()
         if self._trainer is not None and self.trainer.state.fn is not None:
             declared = declared_facts(getattr(self.trainer, "datamodule", None), private=self._private)
             self._check_same_classes(restored, declared, self.trainer.state.fn.value)
-        self.facts = DataFacts({**current, **restored}, discover=self.facts._discover)
-        self._build_network(download=False)
+        self._restore_facts(restored)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        facts = getattr(state_dict, "_metadata", {}).get("", {}).get("facts")
+        if facts and not self._is_adapted:
+            self._restore_facts(facts)
         if missing := self._missing_objects:
             # A training-only object that was not passed again leaves its default, and the default's state.
             own = {key: value for key, value in self.state_dict().items() if key.split(".")[0] in missing}
@@ -233,6 +235,10 @@ class Classifier(LightningModule):
         self._set_hparams(plain)
         self._hparams_initial = dict(plain)
 
+    def _restore_facts(self, facts: Mapping[str, Any]) -> None:
+        self.facts = DataFacts({**self.facts.known(), **facts}, discover=self.facts._discover)
+        self._build_network(download=False)
+
     def _build_network(self, *, download: bool) -> None:
         if self._model_name is not None:
             wanted = (self.facts.input_shape, self.facts.num_classes)
@@ -274,6 +280,12 @@ class Classifier(LightningModule):
         for index, columns in self._records.gather().items():
             log_figures(self, _scores(columns), index)
         self._records = Records()
+
+
+def _attach_facts(module: Classifier, _state: Any, _prefix: str, metadata: dict[str, Any]) -> None:
+    # Under ddp_spawn only the state dict returns to the main process, whose module was never set up.
+    if module._is_adapted:
+        metadata["facts"] = module.facts.known()
 
 
 def _scores(columns: Columns) -> dict[str, Tensor | float]:

@@ -1,7 +1,7 @@
 """The one training loop."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Literal
 
@@ -23,6 +23,7 @@ from lightning_robust.methods._classifier import Classifier
 from lightning_robust.methods._internals import redraw_resumed_epoch
 from lightning_robust.methods._loss_watch import NON_FINITE_REMEDY, LossWatch
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
+from lightning_robust.methods._trainer_support import support_stock_callbacks
 from lightning_robust.penalties import Penalty, Step
 from lightning_robust.schedules import ProgressSchedule
 from lightning_robust.sharpness import PerturbedNetwork
@@ -92,6 +93,7 @@ class RobustModule(Classifier):
         self.scheduler_monitor = scheduler_monitor
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
         self._run_seed = 0
+        self._is_manual = True
         self._total_steps = math.inf
         self._loss_watch = LossWatch()
 
@@ -159,6 +161,7 @@ class RobustModule(Classifier):
 
     def configure_callbacks(self) -> Sequence[Callback]:
         callbacks = super().configure_callbacks()
+        support_stock_callbacks(self.trainer)
         # Lightning rejects `gradient_clip_val` and `accumulate_grad_batches` for manual modules, in a check that
         # runs between this hook and `setup`. This loop honours both, so it is automatic for that check alone.
         self.automatic_optimization = True
@@ -197,6 +200,7 @@ class RobustModule(Classifier):
 
     def on_train_start(self) -> None:
         steps = self.trainer.estimated_stepping_batches
+        self._is_manual = not self.automatic_optimization
         self._total_steps = steps if steps >= 0 else math.inf
         for config in self.trainer.lr_scheduler_configs:
             if isinstance(config.scheduler, ProgressSchedule):
@@ -251,6 +255,10 @@ class RobustModule(Classifier):
             optimizer, self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm
         )
 
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._is_manual:
+            self.automatic_optimization = False
+
     def on_train_epoch_end(self) -> None:
         self._loss_watch.check(self.global_step)
         self._step_schedulers("epoch", on_plateau=True)
@@ -264,6 +272,9 @@ class RobustModule(Classifier):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._run_seed = read_record(checkpoint)["run_seed"]
+
+    def _restore_facts(self, facts: Mapping[str, Any]) -> None:
+        super()._restore_facts(facts)
         self.prepare()
 
     @property

@@ -28,8 +28,9 @@ def plain_cause(message: str) -> str:
         return message
     lines = (line.strip().removeprefix("- ") for line in message.splitlines())
     causes = list(dict.fromkeys(line for line in lines if not _NOISE.match(line)))
-    if len(causes) > 1:
-        causes = [cause for cause in causes if "dot import path" not in cause] or causes
+    if any("dot import path" not in cause for cause in causes):
+        causes = [cause for cause in causes if "dot import path" not in cause]
+    causes = [re.sub(r'^Parser key "[\w.]+": ', "", cause) for cause in causes]
     text = re.sub(r"Expected a dot import path string: (\w+)", _unknown_class, "\n".join(causes)) or message
     keys = [key for key in re.findall(r'Parser key "([\w.]+)"', message) if key != "value"]
     return f"{'.'.join(dict.fromkeys(keys))}: {text}" if keys else text

@@ -1,0 +1,64 @@
+"""Small additions to the Trainer that let Lightning's stock callbacks treat these modules like any other."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from lightning_robust._files import replacing
+
+
+def support_stock_callbacks(trainer: Any) -> None:
+    """Attach what the trainer's present callbacks need, and make its saves atomic."""
+    callbacks = [c for c in trainer.callbacks if not isinstance(c, _SetUpFirst | _AutomaticWhileSaving)]
+    if any(isinstance(callback, WeightAveraging | StochasticWeightAveraging) for callback in callbacks):
+        callbacks.insert(0, _SetUpFirst())
+    for index, callback in enumerate(callbacks):
+        if isinstance(callback, ModelCheckpoint) and callback.every_n_epochs == 0:
+            callbacks.insert(index, _AutomaticWhileSaving())
+            break
+    trainer.callbacks = callbacks
+    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        trainer.strategy.checkpoint_io = _AtomicCheckpointIO()
+
+
+class _SetUpFirst(Callback):
+    """Weight averaging copies the module in its own `setup`, which would come before the network is built."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        pl_module.setup(stage)
+
+
+class _AutomaticWhileSaving(Callback):
+    """For a manual module, ModelCheckpoint ignores `train_time_interval` and warns about `every_n_train_steps`."""
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        # The module's own `on_train_batch_end`, which follows the callbacks', switches back.
+        pl_module.automatic_optimization = True
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        pl_module.automatic_optimization = False
+
+
+class _AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning drafts in the system's temporary folder; from another disk, a failed copy ruins the old file."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if "://" in str(path) or storage_options is not None:
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        try:
+            with replacing(Path(path).expanduser()) as draft, draft.open("wb") as file:
+                torch.save(checkpoint, file)
+                file.flush()
+                os.fsync(file.fileno())
+        except (OSError, RuntimeError) as error:
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise OSError(
+                f"Could not write the checkpoint {path} ({cause}). Free some space or choose another folder; "
+                "earlier checkpoints are untouched."
+            ) from error
+        return None
