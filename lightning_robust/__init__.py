@@ -10,8 +10,12 @@ __version__ = "0.1.0"
 
 _METHODS: list[str] = [
     "CAR",
+    "ConCutMix",
     "ERM",
     "FairSAM",
+    "GML",
+    "LDAM",
+    "LOS",
     "RobustModule",
     "SAM",
 ]

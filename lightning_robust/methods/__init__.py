@@ -2,14 +2,22 @@
 
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.methods.car import CAR
+from lightning_robust.methods.concutmix import ConCutMix
 from lightning_robust.methods.erm import ERM
 from lightning_robust.methods.fairsam import FairSAM
+from lightning_robust.methods.gml import GML
+from lightning_robust.methods.ldam import LDAM
+from lightning_robust.methods.los import LOS
 from lightning_robust.methods.sam import SAM
 
 __all__ = [
     "CAR",
     "ERM",
+    "GML",
+    "LDAM",
+    "LOS",
     "SAM",
+    "ConCutMix",
     "FairSAM",
     "RobustModule",
 ]

@@ -1,0 +1,75 @@
+"""A second stream of training samples, in which every class is equally likely."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
+
+from lightning_robust._passes import forked_rng
+from lightning_robust.batch import Batch
+from lightning_robust.methods._discovery import Discovery, _is_indexed
+
+
+class BalancedDraws:
+    """Reads the training dataset as its own dataloader does, with its augmentation, but class-balanced.
+
+    Drawing from the batch instead would not do: with many classes, most batches hold none of the rare ones.
+    """
+
+    def __init__(self, trainer: Trainer, unpack: Callable[[Any], Batch]) -> None:
+        self._unpack = unpack
+        with forked_rng(torch.device("cpu")):
+            training = _TrainingData(trainer, "fit", unpack, None, num_classes=None, private=False)
+            self._loader, self._dataset, labels = training.labelled_samples()
+        self._chances = 1 / labels.bincount()[labels].double()
+        self._batches: Iterator[Any] | None = None
+
+    def draw(self, size: int) -> Batch:
+        """The next `size` samples, on the CPU. After a `restart`, torch's random state seeds the stream."""
+        if self._batches is None:
+            self._batches = self._stream(size, torch.Generator().manual_seed(int(torch.randint(2**62, ()))))
+        drawn = self._unpack(next(self._batches))
+        if len(drawn.target) == size:
+            return drawn
+        return drawn.select(torch.arange(size) % len(drawn.target))
+
+    def restart(self) -> None:
+        """End the stream and its workers."""
+        self._batches = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of the module must not drag the data along; its own `fit` sets up new draws.
+        return {"_batches": None}
+
+    def _stream(self, size: int, generator: torch.Generator) -> Iterator[Any]:
+        draws = size * (len(self._chances) // size + 1)
+        loader = DataLoader(
+            self._dataset,
+            size,
+            sampler=WeightedRandomSampler(self._chances, draws, generator=generator),  # type: ignore[arg-type]
+            num_workers=self._loader.num_workers,
+            collate_fn=self._loader.collate_fn,
+            worker_init_fn=self._loader.worker_init_fn,
+            multiprocessing_context=self._loader.multiprocessing_context,
+            generator=generator,
+        )
+        while True:
+            yield from loader
+
+
+class _TrainingData(Discovery):
+    def labelled_samples(self) -> tuple[DataLoader, Any, Tensor]:
+        """The training dataloader, the samples that it may yield, and their labels."""
+        loader = self._loader()
+        if not _is_indexed(loader):
+            raise ValueError(
+                "A class-balanced draw looks samples up by index, which this training data does not allow. "
+                "Use one DataLoader, with a `batch_size`, over a dataset that has `__getitem__` and `__len__`."
+            )
+        rows = getattr(loader.sampler, "indices", None)
+        labels, _ = self._read_labels(with_groups=False)
+        dataset = loader.dataset if rows is None else Subset(loader.dataset, rows)
+        return loader, dataset, labels.argmax(1) if labels.ndim == 2 else labels

@@ -1,0 +1,134 @@
+"""Methods that change course part of the way through one `fit`."""
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_robust._checks import number
+from lightning_robust._distributed import world_size
+from lightning_robust._passes import evaluation_mode
+from lightning_robust.batch import Batch
+from lightning_robust.methods.base import RobustModule
+from lightning_robust.models import find_head
+from lightning_robust.schedules import ProgressSchedule
+
+
+def training_length(trainer: Trainer) -> int:
+    """The number of optimizer steps in the whole run, which a method with stages cannot do without."""
+    steps = trainer.estimated_stepping_batches
+    if not 0 <= steps < math.inf:
+        raise ValueError(
+            f"{type(trainer.lightning_module).__name__} changes course part of the way through training, so it "
+            "needs to know the length. Set `max_steps`, or `max_epochs` with a dataloader that has a length."
+        )
+    return int(steps)
+
+
+class HeadRetraining(RobustModule):
+    """Trains the whole network, then the head alone on `head_loss` with a fresh optimizer state and rate.
+
+    The stage follows from `global_step`, so a run resumes in either one with no state of its own.
+
+    Args:
+        model: A network or the name of one.
+        head_fraction: The last part of the optimizer steps that is given to the head. At 0 this is :class:`ERM`;
+            at 1 the head of a trained network is retrained.
+        head_learning_rate: The rate from which the second stage decays along a cosine. By default the
+            optimizer's own. `scheduler` and `criterion` apply to the first stage.
+    """
+
+    def __init__(
+        self,
+        model: str | nn.Module = "auto",
+        *,
+        head_fraction: float = 0.2,
+        head_learning_rate: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model, **kwargs)
+        self.head_fraction = number("head_fraction", head_fraction, at_least=0, at_most=1)
+        self.head_learning_rate = (
+            None if head_learning_rate is None else number("head_learning_rate", head_learning_rate, above=0)
+        )
+        self._head_steps = range(0)
+
+    def head_loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        """The task loss of the second stage."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        if not any(weight.requires_grad for weight in find_head(self.model, self.head).parameters()):
+            raise ValueError(
+                f"{type(self).__name__} retrains the network's head, which has no trainable weights. Unfreeze it, "
+                "or name the last layer with `head=`."
+            )
+
+    def training_loss(self, batch: Batch) -> Tensor:
+        if self.global_step not in self._head_steps:
+            return self.objective(self.model, batch)
+        backbone = self._backbone_weights()
+        with evaluation_mode(self.model), _without_gradients(backbone):
+            loss = self.objective(self.model, batch, task_loss=self.head_loss)
+        # DDP waits for a gradient of every weight it was set up with. These zeros are dropped before the step.
+        return loss + 0 * sum(weight.flatten()[:1].sum() for weight in backbone) if world_size() > 1 else loss
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        total = training_length(self.trainer)
+        self._head_steps = range(round((1 - self.head_fraction) * total), total)
+        for config in self.trainer.lr_scheduler_configs:
+            if isinstance(config.scheduler, ProgressSchedule):
+                config.scheduler.set_total_steps(max(1, self._head_steps.start))
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self.global_step not in self._head_steps:
+            return
+        optimizer = self.trainer.optimizers[0]
+        done = self._head_steps.index(self.global_step) / len(self._head_steps)
+        if done == 0:
+            # Momentum and step sizes were gathered under another loss.
+            for weight in find_head(self.model, self.head).parameters():
+                optimizer.state.pop(weight, None)
+        rate = self.head_learning_rate or self.learning_rate or optimizer.defaults["lr"]
+        for group in optimizer.param_groups:
+            group["lr"] = rate * (1 + math.cos(math.pi * done)) / 2
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if self.global_step in self._head_steps:
+            # An optimizer skips a weight without a gradient, but applies decay and momentum to one with zeros.
+            for weight in self._backbone_weights():
+                weight.grad = None
+        super().on_before_optimizer_step(optimizer)
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        if self.global_step <= self._head_steps.start:
+            super().lr_scheduler_step(scheduler, metric)
+
+    def on_train_end(self) -> None:
+        if self.head_fraction and self.global_step <= self._head_steps.start:
+            warnings.warn(
+                f"Training ended after {self.global_step} steps, before {type(self).__name__} retrained the head. "
+                "Resume it, train without early stopping, or raise `head_fraction`.",
+                stacklevel=1,
+            )
+
+    def _backbone_weights(self) -> list[nn.Parameter]:
+        head = set(find_head(self.model, self.head).parameters())
+        return [weight for weight in self.model.parameters() if weight.requires_grad and weight not in head]
+
+
+@contextmanager
+def _without_gradients(weights: Sequence[Tensor]) -> Iterator[None]:
+    for weight in weights:
+        weight.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for weight in weights:
+            weight.requires_grad_(True)

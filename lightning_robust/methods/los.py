@@ -1,0 +1,26 @@
+"""LOS: Rethinking Classifier Re-Training in Long-Tailed Recognition: Label Over-Smooth Can Balance (2025)."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lightning_robust._checks import number
+from lightning_robust.batch import Batch
+from lightning_robust.methods._stages import HeadRetraining
+
+
+class LOS(HeadRetraining):
+    """Train as usual, then retrain the head on labels that are nearly uniform: (1 − δ)·onehot + δ/K.
+
+    Args:
+        model: A network or the name of one.
+        smoothing: δ.
+    """
+
+    def __init__(self, model: str | nn.Module = "auto", *, smoothing: float = 0.98, **kwargs: Any) -> None:
+        super().__init__(model, **kwargs)
+        self.smoothing = number("smoothing", smoothing, at_least=0, below=1)
+
+    def head_loss(self, logits: Tensor, batch: Batch) -> Tensor:
+        return F.cross_entropy(logits, batch.target, label_smoothing=self.smoothing)
