@@ -1,3 +1,7 @@
-"""Adversarial attacks on any network that returns logits."""
+"""Adversarial attacks. Call one to get examples to train on; use its `evaluate` to measure robustness."""
 
-__all__: list[str] = []
+from lightning_robust.attacks._autoattack import AutoAttack
+from lightning_robust.attacks._base import Attack, AttackResult
+from lightning_robust.attacks._pgd import FGSM, PGD
+
+__all__ = ["FGSM", "PGD", "Attack", "AttackResult", "AutoAttack"]

@@ -1,0 +1,36 @@
+"""What attacks ascend: one value per sample, from logits ``(B, K)`` and labels ``(B,)`` or ``(B, K)``."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def hard_labels(target: Tensor) -> Tensor:
+    return target if target.ndim == 1 else target.argmax(1)
+
+
+def is_right(logits: Tensor, labels: Tensor) -> Tensor:
+    # argmax picks a NaN, which must not pass for a right answer.
+    return (logits.argmax(1) == labels) & ~logits.isnan().any(1)
+
+
+def margin(logits: Tensor, target: Tensor) -> Tensor:
+    """How far the best wrong logit is above the right one."""
+    own, others = _own_and_others(logits, hard_labels(target))
+    return others.max(1).values - own
+
+
+def log_odds_of_error(logits: Tensor, target: Tensor) -> Tensor:
+    """log((1 − p_y)/p_y), of which cross-entropy is the softplus.
+
+    The two gradients have the same direction, but this one does not round to zero on a confident network.
+    Soft labels have no such form, and get cross-entropy itself.
+    """
+    if target.ndim == 2:
+        return F.cross_entropy(logits, target, reduction="none")
+    own, others = _own_and_others(logits, target)
+    return others.logsumexp(1) - own
+
+
+def _own_and_others(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    return logits.gather(1, labels[:, None])[:, 0], logits.scatter(1, labels[:, None], -torch.inf)

@@ -1,0 +1,234 @@
+"""Projected gradient ascent (Madry et al., 2018) and its one-step form (Goodfellow et al., 2015)."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lightning_robust._checks import number, one_of, whole_number
+from lightning_robust.attacks._ball import Ball
+from lightning_robust.attacks._base import Attack, Findings, check_logits
+from lightning_robust.attacks._isolation import Network, at_least_fp32, isolated, ordinary
+from lightning_robust.attacks._objectives import is_right, log_odds_of_error, margin
+
+_OBJECTIVES = {"cross_entropy": log_odds_of_error, "margin": margin}
+# A fall in the objective that is smaller than this share of it may be a rounding error.
+_NOISE = 1e-4
+
+
+class PGD(Attack):
+    """Steepest ascent on a loss, projected back to the budget after every step.
+
+    Args:
+        eps: The budget ε in the units of the inputs; text such as ``8/255`` is accepted.
+        steps: Gradient steps per start.
+        step_size: The length of a step. By default 2.5·ε/steps, and at least ε/4.
+        norm: How a perturbation is measured.
+        bounds: The range of valid inputs, or None for unbounded ones.
+        restarts: The number of starts. Each sample keeps its worst result.
+        loss: What is ascended. ``margin`` is the best wrong logit minus the right one.
+        random_start: Start uniformly in the ball instead of at the input.
+
+    >>> model, inputs = torch.nn.Linear(4, 3), torch.rand(5, 4)
+    >>> adversarial = PGD(eps="8/255")(model, inputs, torch.tensor([0, 1, 2, 0, 1]))
+    >>> round(float((adversarial - inputs).abs().max()) * 255, 3)
+    8.0
+    """
+
+    def __init__(
+        self,
+        eps: float | str = 8 / 255,
+        *,
+        steps: int = 10,
+        step_size: float | str | None = None,
+        norm: Literal["linf", "l2"] = "linf",
+        bounds: Sequence[float] | None = (0.0, 1.0),
+        restarts: int = 1,
+        loss: Literal["cross_entropy", "margin"] = "cross_entropy",
+        random_start: bool = True,
+    ) -> None:
+        super().__init__(eps, norm=norm, bounds=bounds)
+        self.steps = whole_number("steps", steps)
+        self.step_size = None if step_size is None else number("step_size", step_size, above=0)
+        self.restarts = whole_number("restarts", restarts)
+        self.loss = one_of("loss", loss, _OBJECTIVES)
+        self.random_start = random_start
+        if restarts > 1 and not random_start:
+            raise ValueError("Restarts from the same point repeat each other. Set `random_start=True` or `restarts=1`.")
+        if self.steps * self._step_length < self.eps * (1 - 1e-6):
+            warnings.warn(
+                f"{self.steps} steps of {self._step_length:g} cannot cover eps = {self.eps:g}, so the attack is "
+                "weaker than its budget suggests. Raise `steps` or `step_size`.",
+                stacklevel=2,
+            )
+
+    def __call__(self, model: Network, inputs: Tensor, target: Tensor) -> Tensor:
+        """Adversarial examples to train on: every sample takes every step, under the caller's autocast.
+
+        `target` holds labels ``(B,)`` or soft labels ``(B, K)``. To measure robustness use `evaluate`.
+        """
+        self._check_inputs(inputs)
+        with torch.inference_mode(False):
+            target = ordinary(target)
+        is_checked = False
+
+        def objective(logits: Tensor) -> Tensor:
+            nonlocal is_checked, target
+            if not is_checked:
+                check_logits(logits, target)
+                is_checked, target = True, target if target.ndim == 2 else target.long()
+            return _OBJECTIVES[self.loss](logits, target)
+
+        # Ranking restarts by the margin prefers one that fools the network to one that does not.
+        return self._best_start(model, inputs, objective, lambda logits: margin(logits, target), None)
+
+    def maximize(
+        self,
+        model: Network,
+        inputs: Tensor,
+        objective: Callable[[Tensor], Tensor],
+        *,
+        start_noise: float | None = None,
+        check_inputs: bool = True,
+    ) -> Tensor:
+        """Ascend an objective of your own in place of `loss`.
+
+        Args:
+            model: Maps inputs to logits.
+            inputs: ``(B, ...)``.
+            objective: Maps the logits to one value per sample.
+            start_noise: Start from Gaussian noise of this standard deviation, as TRADES does.
+            check_inputs: False skips the check against `bounds`, which waits for the device.
+        """
+        if check_inputs:
+            self._check_inputs(inputs)
+        return self._best_start(model, inputs, objective, objective, start_noise)
+
+    @property
+    def _step_length(self) -> float:
+        return self.eps * max(2.5 / self.steps, 0.25) if self.step_size is None else self.step_size
+
+    def _names(self, shape: Sequence[int], num_classes: int) -> tuple[str, ...]:
+        name = "fgsm" if isinstance(self, FGSM) else f"pgd-{self.steps}"
+        return (name + "-margin" * (self.loss == "margin") + f"-x{self.restarts}" * (self.restarts > 1),)
+
+    def _start(self, ball: Ball, generator: torch.Generator, noise: float | None = None) -> Tensor:
+        if noise is not None:
+            return ball.normal_start(generator, noise)
+        return ball.uniform_start(generator) if self.random_start else ball.centre
+
+    def _best_start(
+        self,
+        model: Network,
+        inputs: Tensor,
+        objective: Callable[[Tensor], Tensor],
+        rank: Callable[[Tensor], Tensor],
+        start_noise: float | None,
+    ) -> Tensor:
+        def logits_at(points: Tensor) -> Tensor:
+            logits = model(points.to(inputs.dtype, copy=True))
+            return at_least_fp32(logits) if isinstance(logits, Tensor) else logits
+
+        with isolated(model, inputs.device, full_precision=False):
+            if self.eps == 0 or len(inputs) == 0:
+                return inputs.detach().clone()
+            ball = Ball(at_least_fp32(ordinary(inputs)), self.eps, self.norm, self.bounds)
+            generator = torch.Generator().manual_seed(int(torch.randint(2**62, (), device="cpu")))
+            best, best_rank = ball.centre, ball.centre.new_full((len(inputs),), -torch.inf)
+            for _ in range(self.restarts):
+                points = self._start(ball, generator, start_noise)
+                for _ in range(self.steps):
+                    points = points.detach().requires_grad_()
+                    gradient = _input_gradient(objective(logits_at(points)), points)
+                    if gradient is None:
+                        raise ValueError(
+                            "The model's output has no gradient with respect to its inputs, so it cannot be "
+                            "attacked. Remove `detach` or `no_grad` from its forward pass."
+                        )
+                    points = ball.step(points.detach(), gradient, self._step_length)
+                if self.restarts == 1:
+                    return ball.rounded_inwards(points, inputs.dtype)
+                with torch.no_grad():
+                    reached = rank(logits_at(points)).nan_to_num(torch.inf)
+                best = torch.where((reached > best_rank).view(-1, *[1] * (points.ndim - 1)), points, best)
+                best_rank = torch.maximum(reached, best_rank)
+            return ball.rounded_inwards(best, inputs.dtype)
+
+    def _search(self, model: Network, inputs: Tensor, labels: Tensor, num_classes: int, seed: int) -> Findings:
+        ball, generator = Ball(inputs, self.eps, self.norm, self.bounds), torch.Generator().manual_seed(seed)
+        adversarial, fooled = inputs.clone(), torch.zeros_like(labels, dtype=torch.bool)
+        masked = ~fooled
+        for _ in range(self.restarts):
+            rows = (~fooled).nonzero()[:, 0]
+            if len(rows):
+                found = self._search_once(model, ball.select(rows), labels[rows], generator)
+                adversarial[rows], fooled[rows] = found.adversarial, found.fooled
+                masked[rows] &= found.masked
+        return Findings(adversarial, fooled, masked)
+
+    def _search_once(self, model: Network, ball: Ball, labels: Tensor, generator: torch.Generator) -> Findings:
+        adversarial, rows = ball.centre.clone(), torch.arange(len(labels), device=labels.device)
+        fooled, had_gradient, was_broken = torch.zeros(3, len(labels), dtype=torch.bool, device=labels.device)
+        values_seen = ball.centre.new_zeros(self.steps + 1, len(labels))
+        points = self._start(ball, generator)
+        for step in range(self.steps + 1):
+            moves_on = step < self.steps
+            points = points.detach().requires_grad_(moves_on)
+            logits = model(points)
+            values = _OBJECTIVES[self.loss](logits, labels[rows])
+            values_seen[step, rows] = values.detach().to(values_seen.dtype)
+            holds = is_right(logits, labels[rows])
+            adversarial[rows[~holds]], fooled[rows] = points.detach()[~holds], ~holds
+            if not moves_on or not holds.any():
+                break
+            gradient = _input_gradient(values, points)
+            gradient = torch.zeros_like(points) if gradient is None else gradient
+            largest = gradient.flatten(1).abs().amax(1)
+            had_gradient[rows] |= largest > 0
+            was_broken[rows] |= ~largest.isfinite()
+            points = ball.step(points.detach(), gradient, self._step_length)
+            if not holds.all():
+                rows, points, ball = rows[holds], points[holds], ball.select(holds)
+        first = values_seen[0]
+        only_fell = values_seen[1:].amax(0) < first - _NOISE * (1 + first.abs())
+        return Findings(adversarial, fooled, ~had_gradient | was_broken | only_fell)
+
+
+class FGSM(PGD):
+    """One step of the whole budget. In ℓ2 the step follows the gradient rather than its sign.
+
+    Args:
+        eps: The budget ε in the units of the inputs.
+        norm: How a perturbation is measured.
+        bounds: The range of valid inputs, or None for unbounded ones.
+        restarts: The number of starts; more than one needs `random_start`.
+        loss: What is ascended.
+        random_start: Start uniformly in the ball and step 1.25·ε, the form used for fast adversarial training.
+    """
+
+    def __init__(
+        self,
+        eps: float | str = 8 / 255,
+        *,
+        norm: Literal["linf", "l2"] = "linf",
+        bounds: Sequence[float] | None = (0.0, 1.0),
+        restarts: int = 1,
+        loss: Literal["cross_entropy", "margin"] = "cross_entropy",
+        random_start: bool = False,
+    ) -> None:
+        super().__init__(
+            eps, steps=1, norm=norm, bounds=bounds, restarts=restarts, loss=loss, random_start=random_start
+        )
+
+    @property
+    def _step_length(self) -> float:
+        return 1.25 * self.eps if self.random_start else self.eps
+
+
+def _input_gradient(values: Tensor, points: Tensor) -> Tensor | None:
+    if not values.requires_grad:
+        return None
+    with torch.autocast(points.device.type, enabled=False):
+        return torch.autograd.grad(values.sum(), points, allow_unused=True)[0]
