@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _METHODS: list[str] = [
+    "AdversarialTraining",
     "CAR",
     "ConCutMix",
     "ERM",
@@ -16,8 +17,11 @@ _METHODS: list[str] = [
     "GML",
     "LDAM",
     "LOS",
+    "MART",
+    "MCAT",
     "RobustModule",
     "SAM",
+    "TRADES",
 ]
 _REPORTS: list[str] = [
     "compare",

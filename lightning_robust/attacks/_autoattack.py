@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -102,26 +102,22 @@ class AutoAttack(Attack):
         def from_images(images: Tensor) -> Tensor:
             return (images.to(inputs.dtype) * (high - low) + low).reshape(-1, *inputs.shape[1:])
 
-        ensemble = _import_package().AutoAttack(
-            lambda images: model(from_images(images)).float(),
-            eps=self.eps / (high - low),
-            norm=self.norm.capitalize(),
-            device=inputs.device,
-            seed=seed,
-            version="custom",
-            attacks=[name],
-        )
-        members = {"apgd-t": ensemble.apgd_targeted, "fab-t": ensemble.fab, "square": ensemble.square}
-        member: Any = members.get(name, ensemble.apgd)
-        member.n_restarts, member.logger = 1, logging.getLogger(__name__)
+        def predict(images: Tensor) -> Tensor:
+            return model(from_images(images)).float()
+
+        package = _import_package()
+        shared = {"eps": self.eps / (high - low), "norm": self.norm.capitalize(), "device": inputs.device, "seed": seed}
+        targets = {"n_iter": self.steps, "n_target_classes": min(_TARGETS, num_classes - 1)}
+        logger = logging.getLogger(__name__)
         if name == "square":
-            member.n_queries = self.queries
+            member = package.SquareAttack(predict, n_queries=self.queries, resc_schedule=False, **shared)
+        elif name == "fab-t":
+            member = package.FABAttack_PT(predict, targeted=True, **targets, **shared)
+        elif name == "apgd-t":
+            member = package.APGDAttack_targeted(predict, logger=logger, **targets, **shared)
         else:
-            member.n_iter, member.n_target_classes = self.steps, min(_TARGETS, num_classes - 1)
-        if name in ("apgd-ce", "apgd-dlr"):
-            member.loss = name.removeprefix("apgd-")
-        if name == "fab-t":
-            member.targeted = True
+            loss = name.removeprefix("apgd-")
+            member = package.APGDAttack(predict, n_iter=self.steps, loss=loss, logger=logger, **shared)
         images = ((inputs - low) / (high - low)).float().reshape(-1, *_image_shape(inputs.shape[1:])).contiguous()
         # Each member seeds torch on every GPU, not only on the one in use.
         with torch.random.fork_rng(devices=range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
@@ -135,9 +131,9 @@ def _image_shape(shape: Sequence[int]) -> tuple[int, int, int]:
 
 def _import_package() -> ModuleType:
     try:
-        import pyautoattack
+        from pyautoattack import autoattack
     except ImportError:
         raise ModuleNotFoundError(
             "AutoAttack needs the `pyautoattack` package. Install it: pip install 'lightning-robust[autoattack]'."
         ) from None
-    return pyautoattack
+    return autoattack

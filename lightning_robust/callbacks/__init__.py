@@ -1,3 +1,7 @@
 """Evaluations that work on any LightningModule whose forward returns logits."""
 
-__all__: list[str] = []
+from lightning_robust.callbacks._attack import AttackEvaluation
+
+__all__ = [
+    "AttackEvaluation",
+]

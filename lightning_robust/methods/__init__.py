@@ -1,5 +1,6 @@
 """One LightningModule per method. The class says how a step is taken; losses and penalties are arguments."""
 
+from lightning_robust.methods.adversarial_training import AdversarialTraining
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.methods.car import CAR
 from lightning_robust.methods.concutmix import ConCutMix
@@ -8,7 +9,10 @@ from lightning_robust.methods.fairsam import FairSAM
 from lightning_robust.methods.gml import GML
 from lightning_robust.methods.ldam import LDAM
 from lightning_robust.methods.los import LOS
+from lightning_robust.methods.mart import MART
+from lightning_robust.methods.mcat import MCAT
 from lightning_robust.methods.sam import SAM
+from lightning_robust.methods.trades import TRADES
 
 __all__ = [
     "CAR",
@@ -16,7 +20,11 @@ __all__ = [
     "GML",
     "LDAM",
     "LOS",
+    "MART",
+    "MCAT",
     "SAM",
+    "TRADES",
+    "AdversarialTraining",
     "ConCutMix",
     "FairSAM",
     "RobustModule",

@@ -2,11 +2,17 @@
 
 from lightning_robust.metrics import functional
 from lightning_robust.metrics._accuracy import BalancedAccuracy, WorstClassAccuracy, WorstGroupAccuracy
+from lightning_robust.metrics._geometry import OffManifoldDrift, SmallestClassAngle
 from lightning_robust.metrics._long_tail import ShotAccuracy, WeightedConfusionNorm, WorstClassGap
+from lightning_robust.metrics._robust import BalancedRobustAccuracy, TailRobustAccuracy
 
 __all__ = [
     "BalancedAccuracy",
+    "BalancedRobustAccuracy",
+    "OffManifoldDrift",
     "ShotAccuracy",
+    "SmallestClassAngle",
+    "TailRobustAccuracy",
     "WeightedConfusionNorm",
     "WorstClassAccuracy",
     "WorstClassGap",

@@ -2,9 +2,11 @@
 
 from lightning_robust.penalties._base import Penalty, Step
 from lightning_robust.penalties._confusion import ConfusionSpectralPenalty
+from lightning_robust.penalties._simplex import SimplexGeometryPenalty
 
 __all__ = [
     "ConfusionSpectralPenalty",
     "Penalty",
+    "SimplexGeometryPenalty",
     "Step",
 ]

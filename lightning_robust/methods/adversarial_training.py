@@ -1,0 +1,136 @@
+"""Adversarial training (Madry et al., 2018), with adversarial weight perturbation (Wu et al., 2020)."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+from torch import Tensor, nn
+
+from lightning_robust._checks import number
+from lightning_robust._passes import forked_rng, frozen_statistics
+from lightning_robust.attacks import PGD
+from lightning_robust.attacks._isolation import at_least_fp32
+from lightning_robust.attacks._objectives import log_odds_of_error, margin
+from lightning_robust.batch import Batch
+from lightning_robust.callbacks._attack import AttackEvaluation
+from lightning_robust.callbacks._evaluation import log_figures
+from lightning_robust.methods.base import RobustModule
+from lightning_robust.metrics._geometry import smallest_class_angle
+from lightning_robust.penalties._simplex import class_vectors
+from lightning_robust.sharpness import PerturbedNetwork, weight_gradients
+
+_EVALUATION_STEPS = 20
+
+
+class AdversarialTraining(RobustModule):
+    """Train on the examples that an attack finds for each batch. Base of the other adversarial methods.
+
+    Validation and test log robust accuracy under an ordinary 20-step PGD at the same budget, and the smallest
+    angle between class vectors. An `AttackEvaluation` on the Trainer replaces that attack.
+
+    Args:
+        model: A network or the name of one.
+        attack: Finds the examples; 10 steps of PGD at 8/255 by default.
+        weight_perturbation: AWP's γ, usually 0.01. Each weight tensor of rank 2 or more moves by γ·‖W‖ along
+            its unit gradient, and the gradient taken there updates the weights. At 0 there is no such step.
+    """
+
+    def __init__(
+        self,
+        model: str | nn.Module = "auto",
+        *,
+        attack: PGD | None = None,
+        weight_perturbation: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model, **kwargs)
+        if attack is not None and not isinstance(attack, PGD):
+            raise TypeError(
+                f"`attack` is a {type(attack).__name__}, but training needs a PGD or FGSM object. "
+                "To evaluate with another attack, give it to `callbacks.AttackEvaluation`."
+            )
+        self.attack = PGD() if attack is None else attack
+        self.weight_perturbation = number("weight_perturbation", weight_perturbation, at_least=0)
+
+    def training_loss(self, batch: Batch) -> Tensor:
+        adversarial = batch._replace(inputs=self.adversarial_examples(batch))
+        if self.weight_perturbation == 0:
+            return self.adversarial_loss(batch, adversarial, update=True)
+        perturbed = self._perturb_weights(self.adversarial_loss(batch, adversarial, update=False))
+        return perturbed.run(lambda: self.adversarial_loss(batch, adversarial, update=True))
+
+    def adversarial_examples(self, batch: Batch) -> Tensor:
+        """The inputs to train on. Override this to change the attack."""
+        return self._ascend(batch, lambda logits: self._attack_loss(logits, batch.target))
+
+    def adversarial_loss(self, clean: Batch, adversarial: Batch, *, update: bool) -> Tensor:
+        """The scalar to descend. Override this to change the loss; `update` is that of `objective`."""
+        return self.objective(self.model, adversarial, update=update)
+
+    def evaluation_callbacks(self) -> list[Callback]:
+        return [AttackEvaluation(self._evaluation_attack())]
+
+    def _evaluation_attack(self) -> PGD:
+        return PGD(self.attack.eps, steps=_EVALUATION_STEPS, norm=self.attack.norm, bounds=self.attack.bounds)
+
+    def _attack_loss(self, logits: Tensor, target: Tensor) -> Tensor:
+        return margin(logits, target) if self.attack.loss == "margin" else log_odds_of_error(logits, target)
+
+    def _ascend(
+        self,
+        batch: Batch,
+        objective: Callable[[Tensor], Tensor],
+        *,
+        network: Callable[[Tensor], Tensor] | None = None,
+        start_noise: float | None = None,
+    ) -> Tensor:
+        is_checked = False
+
+        def checked_objective(logits: Tensor) -> Tensor:
+            nonlocal is_checked
+            if not is_checked:
+                self._check_labels(logits, batch.target)
+                is_checked = True
+            return objective(logits)
+
+        return self.attack.maximize(
+            self.model if network is None else network,
+            batch.inputs,
+            checked_objective,
+            start_noise=start_noise,
+            # On an accelerator the check waits for the device, so it runs in the first epoch only.
+            check_inputs=self.device.type == "cpu" or self.current_epoch == 0,
+        )
+
+    def _second_pass(self, inputs: Tensor) -> Tensor:
+        """Logits with a gradient, from a pass that BatchNorm's statistics do not see.
+
+        Called before `objective`, it draws the same dropout masks.
+        """
+        with frozen_statistics(self.model), forked_rng(self.device):
+            return at_least_fp32(self.model(inputs))
+
+    def _perturb_weights(self, loss: Tensor) -> PerturbedNetwork:
+        weights = dict(self.model.named_parameters())
+        offsets, is_finite = {}, torch.ones((), dtype=torch.bool, device=loss.device)
+        for name, gradient in weight_gradients(self.model, self.scaled(loss)).items():
+            if gradient.ndim >= 2:
+                length, wanted = gradient.norm(), self.weight_perturbation * weights[name].detach().norm()
+                offsets[name] = gradient * torch.where(length > 0, wanted / length, 0.0)
+                is_finite &= length.isfinite()
+        return PerturbedNetwork(self.model, offsets, finite=is_finite)
+
+    def _log_scores(self) -> None:
+        super()._log_scores()
+        angle: Tensor | float = torch.nan
+        with suppress(ValueError):  # A network without a linear head has no class vectors.
+            angle = smallest_class_angle(class_vectors(self.model, self.head))
+        log_figures(self, {"smallest_class_angle": angle})
+
+
+def kl_divergence(reference_logits: Tensor, logits: Tensor) -> Tensor:
+    """KL(softmax(reference) ‖ softmax(logits)) per sample, in log space so that no probability underflows."""
+    reference = at_least_fp32(reference_logits).log_softmax(1)
+    return (reference.exp() * (reference - at_least_fp32(logits).log_softmax(1))).sum(1)
