@@ -4,28 +4,34 @@ from lightning_robust.methods.adversarial_training import AdversarialTraining
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.methods.car import CAR
 from lightning_robust.methods.concutmix import ConCutMix
+from lightning_robust.methods.coral import CORAL
 from lightning_robust.methods.erm import ERM
 from lightning_robust.methods.fairsam import FairSAM
 from lightning_robust.methods.gml import GML
+from lightning_robust.methods.irm import IRMv1
 from lightning_robust.methods.ldam import LDAM
 from lightning_robust.methods.los import LOS
 from lightning_robust.methods.mart import MART
 from lightning_robust.methods.mcat import MCAT
+from lightning_robust.methods.pmh import PMH
 from lightning_robust.methods.sam import SAM
 from lightning_robust.methods.trades import TRADES
 
 __all__ = [
     "CAR",
+    "CORAL",
     "ERM",
     "GML",
     "LDAM",
     "LOS",
     "MART",
     "MCAT",
+    "PMH",
     "SAM",
     "TRADES",
     "AdversarialTraining",
     "ConCutMix",
     "FairSAM",
+    "IRMv1",
     "RobustModule",
 ]

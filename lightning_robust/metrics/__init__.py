@@ -2,6 +2,7 @@
 
 from lightning_robust.metrics import functional
 from lightning_robust.metrics._accuracy import BalancedAccuracy, WorstClassAccuracy, WorstGroupAccuracy
+from lightning_robust.metrics._drift import DirectionalDrift, EmbeddingDrift, TrajectoryDeviationIndex
 from lightning_robust.metrics._geometry import OffManifoldDrift, SmallestClassAngle
 from lightning_robust.metrics._long_tail import ShotAccuracy, WeightedConfusionNorm, WorstClassGap
 from lightning_robust.metrics._robust import BalancedRobustAccuracy, TailRobustAccuracy
@@ -9,10 +10,13 @@ from lightning_robust.metrics._robust import BalancedRobustAccuracy, TailRobustA
 __all__ = [
     "BalancedAccuracy",
     "BalancedRobustAccuracy",
+    "DirectionalDrift",
+    "EmbeddingDrift",
     "OffManifoldDrift",
     "ShotAccuracy",
     "SmallestClassAngle",
     "TailRobustAccuracy",
+    "TrajectoryDeviationIndex",
     "WeightedConfusionNorm",
     "WorstClassAccuracy",
     "WorstClassGap",

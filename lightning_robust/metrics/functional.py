@@ -1,6 +1,7 @@
 """The metrics as functions of one batch."""
 
 from lightning_robust.metrics._accuracy import balanced_accuracy, worst_class_accuracy, worst_group_accuracy
+from lightning_robust.metrics._drift import directional_drift, embedding_drift, trajectory_deviation_index
 from lightning_robust.metrics._geometry import off_manifold_drift, smallest_class_angle
 from lightning_robust.metrics._long_tail import shot_accuracy, weighted_confusion_norm, worst_class_gap
 from lightning_robust.metrics._robust import balanced_robust_accuracy, tail_robust_accuracy
@@ -8,10 +9,13 @@ from lightning_robust.metrics._robust import balanced_robust_accuracy, tail_robu
 __all__ = [
     "balanced_accuracy",
     "balanced_robust_accuracy",
+    "directional_drift",
+    "embedding_drift",
     "off_manifold_drift",
     "shot_accuracy",
     "smallest_class_angle",
     "tail_robust_accuracy",
+    "trajectory_deviation_index",
     "weighted_confusion_norm",
     "worst_class_accuracy",
     "worst_class_gap",

@@ -1,0 +1,30 @@
+"""Invariant risk minimisation (Arjovsky et al., 2019)."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_robust.batch import Batch
+from lightning_robust.methods.base import RobustModule
+from lightning_robust.penalties._domains import InvariancePenalty
+
+
+class IRMv1(RobustModule):
+    """Descend the loss plus a penalty on how much each environment would gain by rescaling the logits.
+
+    The environments are the groups, which ``ShiftedDataModule(train_on_shifted=True)`` makes from two domains.
+
+    Args:
+        model: A network or the name of one.
+        weight: λ. At 0 this is :class:`ERM`.
+        warmup: The share of training that passes without the penalty.
+    """
+
+    def __init__(
+        self, model: str | nn.Module = "auto", *, weight: float = 1.0, warmup: float = 0.2, **kwargs: Any
+    ) -> None:
+        super().__init__(model, **kwargs)
+        self.penalties.append(InvariancePenalty(weight, warmup=warmup))
+
+    def training_loss(self, batch: Batch) -> Tensor:
+        return self.objective(self.model, batch)

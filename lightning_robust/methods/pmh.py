@@ -1,0 +1,208 @@
+"""PMH, the matching principle (arXiv 2605.22800)."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from copy import deepcopy
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
+
+from lightning_robust import nuisance
+from lightning_robust._checks import one_of, whole_number
+from lightning_robust._distributed import broadcast_from_first_rank
+from lightning_robust._passes import evaluation_mode
+from lightning_robust.batch import Batch
+from lightning_robust.methods._checkpoint import RECORD_KEY
+from lightning_robust.methods._internals import loader_source
+from lightning_robust.methods._random_streams import seed_batch, seed_epoch
+from lightning_robust.methods._side_data import extra_loader, own_share
+from lightning_robust.methods.base import RobustModule
+from lightning_robust.models._activations import changing_output, recording_outputs
+from lightning_robust.nuisance import Covariance, Estimator
+from lightning_robust.nuisance._probes import Probes
+from lightning_robust.penalties._base import Step
+from lightning_robust.penalties._matching import MatchingPenalty
+
+CONTROLS = ("augmentation", "isotropic", "wrong", "signal")
+
+
+class PMH(RobustModule):
+    """Descend the loss plus λ·E Tr(JᵀJ Σ), which keeps the features still along a nuisance of covariance Σ.
+
+    The term is a :class:`~lightning_robust.penalties.MatchingPenalty`, whose options these are.
+
+    Args:
+        model: A network or the name of one.
+        covariance: Σ, or an estimator to run on the training data before the first step. Isotropic by default.
+            A covariance restored from a checkpoint wins.
+        weight: λ. At 0 this is :class:`ERM`.
+        refresh_every: Estimate again every so many epochs; 0 for never. By default every epoch if the estimate
+            depends on the network (attack directions, or `inject_at`), else never.
+        water_filling: Spend the trace of Σ by :func:`~lightning_robust.nuisance.water_fill`.
+        control: Train a control in place of the matched arm. ``isotropic``, ``wrong`` and ``signal`` move the trace
+            of Σ elsewhere; ``augmentation`` adds draws from Σ to the inputs and has no penalty.
+        cap: The most the penalty may be, as a share of the task loss. None for no cap.
+        warmup: The share of training that passes without the penalty.
+        ramp: The share of training, after that, over which the penalty rises to its full strength.
+        probes: Draws from Σ per sample, one pass each, or ``all`` for a whole basis.
+        step: h, the length of the finite difference.
+        exact: Take derivatives in place of finite differences.
+        layers: Names of layers whose outputs to keep still, in place of the head's input.
+        normalize: Scale the features to unit length first.
+        inject_at: The name of a layer whose output the nuisance is added to, and Σ is estimated on.
+        broadcast: How a Σ that describes one position is spread over a sequence.
+    """
+
+    _is_estimated: Tensor
+
+    def __init__(
+        self,
+        model: str | nn.Module = "auto",
+        *,
+        covariance: Covariance | Estimator | None = None,
+        weight: float = 0.3,
+        refresh_every: int | None = None,
+        water_filling: bool = False,
+        control: Literal["augmentation", "isotropic", "wrong", "signal"] | None = None,
+        cap: float | None = 0.3,
+        warmup: float = 0.1,
+        ramp: float = 0.2,
+        probes: int | Literal["all"] = 1,
+        step: float = 1.0,
+        exact: bool = False,
+        layers: Sequence[str] = (),
+        normalize: bool = False,
+        inject_at: str | None = None,
+        broadcast: Literal["independent", "shared"] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model, **kwargs)
+        self._estimator = covariance if isinstance(covariance, Estimator) else None
+        # Kept out of `penalties`, whose state is not restored when one of them is the user's own object.
+        self.matching = MatchingPenalty(
+            None if isinstance(covariance, Estimator) else deepcopy(covariance),
+            weight,
+            cap=cap,
+            warmup=warmup,
+            ramp=ramp,
+            probes=probes,
+            step=step,
+            exact=exact,
+            layers=layers,
+            normalize=normalize,
+            inject_at=inject_at,
+            broadcast=broadcast,
+        )
+        follows_network = isinstance(covariance, nuisance.AttackEstimator) or inject_at is not None
+        refresh_every = int(follows_network) if refresh_every is None else refresh_every
+        self.refresh_every = whole_number("refresh_every", refresh_every, at_least=0)
+        self.water_filling = water_filling
+        self.control = None if control is None else one_of("control", control, CONTROLS)
+        self.register_buffer("_is_estimated", torch.tensor(False))
+
+    @property
+    def covariance(self) -> Covariance:
+        """The Σ in use: once training has started, the estimate, after any water-filling or control."""
+        return self.matching.covariance
+
+    def training_loss(self, batch: Batch) -> Tensor:
+        if self.control == "augmentation":
+            return self._augmented_loss(batch)
+        with ExitStack() as watching:
+            watched = watching.enter_context(self.matching.watch(self.model))
+
+            def matched_loss(logits: Tensor, batch: Batch) -> Tensor:
+                watching.close()
+                loss = self.task_loss(logits, batch)
+                seen = {"model": self.model, "logits": logits, "task_loss": loss, **batch._asdict()}
+                return loss + self.matching.penalize(Step(**seen, progress=self.progress, watched=watched))
+
+            return self.objective(self.model, batch, task_loss=matched_loss)
+
+    def on_fit_start(self) -> None:
+        # By now any checkpoint is restored and the network is on its device.
+        self.matching.prepare(self.model, self.facts, head=self.head)
+        if not self._is_estimated:
+            self._settle_covariance()
+            self._is_estimated.fill_(True)
+            self.matching.prepare(self.model, self.facts, head=self.head)
+
+    def on_train_epoch_start(self) -> None:
+        epoch = self.current_epoch
+        if self._estimator is not None and self.refresh_every and epoch and epoch % self.refresh_every == 0:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", nuisance.EigengapWarning)
+                self._settle_covariance()
+        super().on_train_epoch_start()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        # Σ is in the state dict, so loading needs neither the object nor the file that it came from.
+        checkpoint[RECORD_KEY]["objects"].pop("covariance", None)
+        if self._estimator is None:
+            checkpoint.get("hyper_parameters", {}).pop("covariance", None)
+
+    def _augmented_loss(self, batch: Batch) -> Tensor:
+        def augment(values: Tensor) -> Tensor:
+            (draw,) = Probes(self.covariance, values.shape, self.matching.broadcast).draws(1)
+            return values + draw.to(values)
+
+        if self.matching.inject_at is None:
+            return self.objective(self.model, batch._replace(inputs=augment(batch.inputs)))
+        with changing_output(self.model, self.matching.inject_at, augment):
+            return self.objective(self.model, batch)
+
+    def _settle_covariance(self) -> None:
+        # The same draws whatever came before, and none taken from training's streams: resuming is exact,
+        # and the controls see the same estimate as the matched arm.
+        with isolate_rng(include_cuda=self.device.type == "cuda"), evaluation_mode(self.model):
+            seed_epoch(self._run_seed, self.current_epoch, self.global_rank)
+            seed_batch(self._run_seed, self.current_epoch, -1, self.global_rank, self.device)
+            covariance = self.covariance if self._estimator is None else self._estimate(self._estimator)
+            if self.water_filling and self.matching.weight > 0:
+                covariance = nuisance.water_fill(covariance, self.matching.weight)
+            if self.control == "isotropic":
+                covariance = nuisance.isotropic_control(covariance)
+            elif self.control == "wrong":
+                covariance = nuisance.wrong_control(covariance, seed=self._run_seed)
+            elif self.control == "signal":
+                covariance = nuisance.signal_control(covariance, self._training_data(), encode=self._encode)
+        self.matching.covariance = covariance.to(self.device)
+        broadcast_from_first_rank(covariance.buffers())
+
+    def _estimate(self, estimator: Estimator) -> Covariance:
+        name, shifted = type(estimator).__name__, None
+        if estimator.reads == "domains":
+            shifted = self._unpacked(extra_loader(self.trainer, "shifted_dataloader", name))
+        if estimator.reads == "pairs":
+            data = own_share(extra_loader(self.trainer, "paired_dataloader", name), self._run_seed)
+        else:
+            data = self._training_data()
+        return estimator.estimate(data, shifted, model=self.model, encode=self._encode)
+
+    def _training_data(self) -> "_Unpacked":
+        return self._unpacked(loader_source(self.trainer, "fit").dataloader())
+
+    def _unpacked(self, loader: Any) -> "_Unpacked":
+        return _Unpacked(self, own_share(loader, self._run_seed + self.current_epoch))
+
+    def _encode(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.to(self.device)
+        if (layer := self.matching.inject_at) is None:
+            return inputs
+        with recording_outputs(self.model, [layer]) as outputs:
+            self.model(inputs.to(self.dtype) if inputs.is_floating_point() else inputs)
+        return outputs[layer]
+
+
+class _Unpacked:
+    """A loader's batches as the module unpacks them, readable more than once."""
+
+    def __init__(self, module: PMH, loader: Any) -> None:
+        self._module, self._loader = module, loader
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self._module.unpack_batch, self._loader)

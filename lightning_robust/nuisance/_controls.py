@@ -1,0 +1,73 @@
+"""Covariances of the same trace as a matched one, which should not work if matching is the reason that it does."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_robust.nuisance._covariance import NEGLIGIBLE, Covariance, IsotropicCovariance, LowRankCovariance
+from lightning_robust.nuisance._domains import labelled_rows
+from lightning_robust.nuisance._moments import class_means
+from lightning_robust.nuisance._reading import Reading
+
+
+def isotropic_control(matched: Covariance) -> IsotropicCovariance:
+    """The trace of `matched`, spread evenly over all directions."""
+    return IsotropicCovariance(matched.trace() / _dimension(matched))
+
+
+def wrong_control(matched: Covariance, *, seed: int = 0) -> LowRankCovariance:
+    """Wrong-W: the trace of `matched` on a random subspace of its rank. Predicted to act like the isotropic one.
+
+    >>> round(wrong_control(LowRankCovariance(2 * torch.eye(6)[:, :2])).trace(), 4)
+    8.0
+    """
+    draws = torch.randn(_dimension(matched), _rank(matched), generator=torch.Generator().manual_seed(seed))
+    return _spread(matched.trace(), torch.linalg.qr(draws).Q)
+
+
+@torch.no_grad()
+def signal_control(
+    matched: Covariance, data: Iterable[Any], *, encode: Callable[[Any], Tensor] | None = None
+) -> LowRankCovariance:
+    """Signal-W: the trace of `matched` on the directions that best separate the class means. Predicted to hurt.
+
+    K classes span K − 1 such directions, so the rank is the smaller of that and the rank of `matched`.
+
+    Args:
+        matched: The covariance to control for.
+        data: Labelled batches. In a process group, each rank's share.
+        encode: As for :meth:`Estimator.estimate`.
+    """
+    size, rank = _dimension(matched), _rank(matched)
+    found = class_means(labelled_rows(Reading(data=data, encode=encode), data))
+    if len(found) < 2:
+        raise ValueError("The signal control needs samples of at least two classes. Give it labelled training data.")
+    means = torch.stack([mean for mean, _ in found.values()])
+    if means.shape[1] != size:
+        raise ValueError(
+            f"The covariance is over {size} values, but a sample has {means.shape[1]}. Give the data it describes."
+        )
+    _, lengths, directions = torch.linalg.svd(means - means.mean(0), full_matrices=False)
+    spanned = int((lengths.square() > NEGLIGIBLE * lengths[0] ** 2).sum())
+    if not spanned:
+        raise ValueError("All classes have the same mean, so the signal control has no direction. Leave it out.")
+    return _spread(matched.trace(), directions[: min(rank, spanned)].T)
+
+
+def _dimension(matched: Covariance) -> int:
+    if matched.dimension is None:
+        raise ValueError(
+            "An isotropic covariance prefers no direction, so there is nothing to control for. "
+            "Give a low-rank or diagonal covariance, or an estimator of one."
+        )
+    return matched.dimension
+
+
+def _rank(matched: Covariance) -> int:
+    return min(matched.rank or int(matched.variances.count_nonzero()), _dimension(matched))
+
+
+def _spread(trace: float, basis: Tensor) -> LowRankCovariance:
+    return LowRankCovariance(basis * (trace / basis.shape[1]) ** 0.5)

@@ -1,0 +1,244 @@
+"""The matching penalty λ·E Tr(JᵀJ Σ)."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from lightning_robust._checks import number, one_of, whole_number
+from lightning_robust._passes import frozen_statistics
+from lightning_robust.facts import DataFacts
+from lightning_robust.models._activations import changing_output, first_tensor, recording_outputs
+from lightning_robust.models._head import find_head, find_layer, recording_inputs
+from lightning_robust.nuisance import Covariance, IsotropicCovariance
+from lightning_robust.nuisance._probes import Probes
+from lightning_robust.penalties._base import Penalty, Step
+from lightning_robust.penalties._replay import Replay
+
+
+@dataclass
+class _Activations:
+    """What the hooks saw during one forward pass."""
+
+    layers: dict[str, Tensor]
+    head_inputs: list[Tensor] = field(default_factory=list)
+
+
+class MatchingPenalty(Penalty):
+    """Penalises how far features move under the nuisance: λ·E‖φ(x + h·δ) − φ(x)‖²/h², with δ ~ N(0, Σ).
+
+    Alone, ``penalty(encoder, inputs)`` takes the encoder's output for φ. In a method's `penalties`, φ is the head's
+    input, or the logits if nothing before the head is trained. Both passes share dropout masks and BatchNorm's
+    batch statistics, and the second leaves the running statistics alone.
+
+    Args:
+        covariance: Σ; isotropic by default.
+        weight: λ.
+        cap: The most the penalty may be, as a share of the task loss. None for no cap.
+        warmup: The share of training that passes without the penalty.
+        ramp: The share of training, after that, over which the penalty rises to its full strength.
+        probes: Draws of δ per sample, one pass each. ``all`` sums over a basis of Σ, which leaves no sampling noise.
+        step: h.
+        exact: Take the derivative J·δ in place of the finite difference.
+        layers: Names of layers whose outputs to take for φ. The penalty is the mean over them.
+        normalize: Scale φ to unit length first, so that shrinking the features does not help.
+        inject_at: The name of a layer to whose output δ is added, in place of the inputs.
+        broadcast: For a Σ that describes one position of a sequence: whether each position gets its own δ
+            (``independent``), or a sample's positions all get the same (``shared``).
+
+    >>> from lightning_robust.nuisance import DiagonalCovariance
+    >>> penalty = MatchingPenalty(DiagonalCovariance([1.0, 4.0]), weight=0.5, probes="all")
+    >>> penalty(lambda inputs: 3 * inputs, torch.zeros(5, 2))
+    tensor(22.5000)
+    """
+
+    def __init__(
+        self,
+        covariance: Covariance | None = None,
+        weight: float = 0.3,
+        *,
+        cap: float | None = 0.3,
+        warmup: float = 0.1,
+        ramp: float = 0.2,
+        probes: int | Literal["all"] = 1,
+        step: float = 1.0,
+        exact: bool = False,
+        layers: Sequence[str] = (),
+        normalize: bool = False,
+        inject_at: str | None = None,
+        broadcast: Literal["independent", "shared"] | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(covariance, Covariance | None):
+            raise TypeError(
+                f"`covariance` is a {type(covariance).__name__}. Pass a `nuisance.Covariance`, such as "
+                "LowRankCovariance(factor), LowRankCovariance.from_matrix(matrix) or an estimator's result."
+            )
+        self.covariance: Covariance = IsotropicCovariance() if covariance is None else covariance
+        self.weight = number("weight", weight, at_least=0)
+        self.cap = None if cap is None else number("cap", cap, above=0)
+        self.warmup = number("warmup", warmup, at_least=0, below=1)
+        self.ramp = number("ramp", ramp, at_least=0, at_most=1)
+        self.probes = probes if probes == "all" else whole_number("probes", probes)
+        self.step = number("step", step, above=0)
+        self.exact, self.normalize, self.inject_at = exact, normalize, inject_at
+        self.layers = [layers] if isinstance(layers, str) else list(layers)
+        self.broadcast = None if broadcast is None else one_of("broadcast", broadcast, ("independent", "shared"))
+        self._head: str | None = None
+
+    def forward(
+        self,
+        encoder: Callable[..., Any],
+        inputs: Tensor | Mapping[str, Any],
+        *,
+        task_loss: Tensor | None = None,
+        progress: float | None = None,
+    ) -> Tensor:
+        """The weighted penalty, from passes of its own that leave BatchNorm's running statistics alone.
+
+        Args:
+            encoder: Maps a batch to its features. Pass an nn.Module if it has BatchNorm, or to name layers.
+            inputs: A batch, or a dict of keyword arguments if `inject_at` is set.
+            task_loss: Turns the cap on.
+            progress: The fraction of training done. Turns the warm-up on.
+        """
+        model = encoder if isinstance(encoder, nn.Module) else _Function(encoder)
+        with frozen_statistics(model), self._watching(model, _device_of(model, inputs), head=None) as watched:
+            output = _call(model, inputs)
+        return self._weighted(model, inputs, output, watched, task_loss, progress, head=None)
+
+    def prepare(self, model: nn.Module, facts: DataFacts, *, head: str | None = None) -> None:
+        self._head = head
+        for name in self._named_layers():
+            find_layer(model, name)
+        if self.inject_at is None and self.covariance.dimension is not None:
+            Probes(self.covariance, (1, *facts.input_shape), self.broadcast)
+
+    def watch(self, model: nn.Module) -> Any:
+        return self._watching(model, _device_of(model, None), head=self._head_of(model))
+
+    def penalize(self, step: Step) -> Tensor:
+        head = self._head_of(step.model)
+        return self._weighted(step.model, step.inputs, step.logits, step.watched, step.task_loss, step.progress, head)
+
+    def _weighted(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        output: Any,
+        watched: tuple[Replay, _Activations],
+        task_loss: Tensor | None,
+        progress: float | None,
+        head: nn.Module | None,
+    ) -> Tensor:
+        replay, seen = watched
+        # Checked during the warm-up too, so that a mistake shows in the first step.
+        site = self._injection_site(inputs, seen)
+        probes = Probes(self.covariance, site.shape, self.broadcast)
+        strength = self._strength(progress)
+        if strength == 0 or self.weight == 0:
+            return torch.zeros((), device=site.device)
+        if not (seen.head_inputs and seen.head_inputs[-1].requires_grad):
+            head = None
+        clean = self._features(seen, output, head)
+        drift = torch.zeros((), device=site.device)
+        for probe in probes.basis() if self.probes == "all" else probes.draws(int(self.probes)):
+            with replay.replaying():
+                changes = self._changes(model, inputs, probe.to(site), clean, head)
+            drift = drift + sum(change.square().sum() for change in changes) / (len(changes) * len(site))
+        penalty = self.weight * drift
+        if self.cap is not None and task_loss is not None:
+            # A detached factor keeps the gradient's direction, where `min` would have none while it binds.
+            limit, size = self.cap * task_loss.detach().abs(), penalty.detach()
+            penalty = penalty * torch.where(size > limit, limit / size, 1.0)
+        return strength * penalty
+
+    def _changes(
+        self, model: nn.Module, inputs: Any, probe: Tensor, clean: list[Tensor], head: nn.Module | None
+    ) -> list[Tensor]:
+        """J·δ for each feature map, exactly or by a finite difference."""
+        if not self.exact:
+            moved = self._features_with(model, inputs, lambda values: values + self.step * probe, head)
+            return [(after - before) / self.step for after, before in zip(moved, clean, strict=True)]
+        try:
+            with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
+                moved = self._features_with(model, inputs, lambda x: forward_ad.make_dual(x.contiguous(), probe), head)
+                tangents = [forward_ad.unpack_dual(features).tangent for features in moved]
+        except NotImplementedError as error:
+            raise ValueError(f"A layer has no forward-mode derivative, so set `exact=False`. {error}") from error
+        return [torch.zeros_like(like) if t is None else t for t, like in zip(tangents, clean, strict=True)]
+
+    def _features_with(
+        self, model: nn.Module, inputs: Any, change: Callable[[Tensor], Tensor], head: nn.Module | None
+    ) -> list[Tensor]:
+        with self._recording(model, self.layers, head) as seen:
+            if self.inject_at is None:
+                output = model(change(inputs))
+            else:
+                with changing_output(model, self.inject_at, change):
+                    output = _call(model, inputs)
+        return self._features(seen, output, head)
+
+    def _features(self, seen: _Activations, output: Any, head: nn.Module | None) -> list[Tensor]:
+        found = [seen.layers[name] for name in self.layers]
+        found = found or [first_tensor(output) if head is None else seen.head_inputs[-1]]
+        rows = [part.to(torch.promote_types(part.dtype, torch.float32)).reshape(len(part), -1) for part in found]
+        return [F.normalize(part) for part in rows] if self.normalize else rows
+
+    def _injection_site(self, inputs: Any, seen: _Activations) -> Tensor:
+        site = inputs if self.inject_at is None else seen.layers[self.inject_at]
+        if not isinstance(site, Tensor) or not site.is_floating_point():
+            raise TypeError("Nuisance can only be added to a float tensor. Set `inject_at` to the embedding layer.")
+        order = list(seen.layers)
+        if self.inject_at is not None and order[0] != self.inject_at:
+            raise ValueError(
+                f"The layer {order[0]!r} runs before the nuisance enters at {self.inject_at!r}, so it would never "
+                "move. Name later `layers`."
+            )
+        return site
+
+    def _strength(self, progress: float | None) -> float:
+        if progress is None or progress >= self.warmup + self.ramp:
+            return 1.0
+        return max(0.0, progress - self.warmup) / (self.ramp or math.inf)
+
+    @contextmanager
+    def _watching(self, model: nn.Module, device: torch.device, head: nn.Module | None) -> Iterator[Any]:
+        replay = Replay(model, device)
+        with replay.recording(), self._recording(model, self._named_layers(), head) as seen:
+            yield replay, seen
+
+    @contextmanager
+    def _recording(self, model: nn.Module, names: Sequence[str], head: nn.Module | None) -> Iterator[_Activations]:
+        with ExitStack() as hooks:
+            seen = _Activations(hooks.enter_context(recording_outputs(model, names)))
+            if head is not None:
+                seen.head_inputs = hooks.enter_context(recording_inputs(head))
+            yield seen
+
+    def _named_layers(self) -> list[str]:
+        return list(dict.fromkeys([*([] if self.inject_at is None else [self.inject_at]), *self.layers]))
+
+    def _head_of(self, model: nn.Module) -> nn.Module | None:
+        return None if self.layers else find_head(model, self._head)
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def _call(model: nn.Module, inputs: Any) -> Any:
+    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+
+
+def _device_of(model: nn.Module, inputs: Any) -> torch.device:
+    return (inputs if isinstance(inputs, Tensor) else next(model.parameters(), torch.empty(0))).device

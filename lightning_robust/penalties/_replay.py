@@ -1,0 +1,96 @@
+"""Running a network a second time as the very same function: with the first pass's dropout and batch statistics."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.nn.functional import all_reduce
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from lightning_robust._distributed import world_size
+from lightning_robust._passes import forked_rng, frozen_statistics
+
+
+class Replay:
+    """Records one forward pass of `model`, so that later ones can repeat its random choices and statistics."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self._norm_inputs: dict[nn.Module, list[Tensor]] = {}
+        self._statistics: dict[tuple[nn.Module, int], tuple[Tensor, Tensor]] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        accelerator = None if self._device.type == "cpu" else torch.get_device_module(self._device)
+        self._random_state = torch.get_rng_state(), accelerator and accelerator.get_rng_state(self._device)
+        with ExitStack() as hooks:
+            for layer in self._model.modules():
+                if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
+                    self._norm_inputs[layer] = []
+                    hooks.enter_context(
+                        layer.register_forward_pre_hook(lambda norm, args: self._norm_inputs[norm].append(args[0]))
+                    )
+            yield
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(forked_rng(self._device))
+            stack.enter_context(frozen_statistics(self._model))
+            on_cpu, on_accelerator = self._random_state
+            torch.set_rng_state(on_cpu)
+            if on_accelerator is not None:
+                torch.get_device_module(self._device).set_rng_state(on_accelerator, self._device)
+            for layer in self._norm_inputs:
+                stack.enter_context(_with_statistics(layer, self._recorded_statistics))
+            yield
+
+    def _recorded_statistics(self, layer: Any, call: int) -> tuple[Tensor, Tensor]:
+        if (layer, call) not in self._statistics:
+            inputs = self._norm_inputs[layer][call]
+            inputs = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
+            axes = [0, *range(2, inputs.ndim)]
+            count = _over_shards(layer, inputs.new_full((), inputs.numel() // inputs.shape[1]))
+            mean = _over_shards(layer, inputs.sum(axes, keepdim=True)) / count
+            variance = _over_shards(layer, (inputs - mean).square().sum(axes)) / count
+            self._statistics[layer, call] = mean.flatten(), variance
+        return self._statistics[layer, call]
+
+
+def _over_shards(layer: nn.Module, total: Tensor) -> Tensor:
+    if isinstance(layer, nn.SyncBatchNorm) and world_size() > 1:
+        return all_reduce(total, group=layer.process_group or torch.distributed.group.WORLD)
+    return total
+
+
+@contextmanager
+def _with_statistics(layer: Any, statistics: Callable[[nn.Module, int], tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Make a BatchNorm layer, of any subclass, normalise by the given mean and variance.
+
+    Running statistics pass no gradient, and the first pass's own do. So the layer runs in eval mode with neutral
+    running statistics, and the real ones are folded into its weight and bias.
+    """
+    parameters, buffers, training = dict(layer._parameters), dict(layer._buffers), layer.training
+    weight, bias, calls = layer.weight, layer.bias, 0
+
+    def fold(*_: Any) -> None:
+        nonlocal calls
+        mean, variance = statistics(layer, calls)
+        calls += 1
+        scale = (variance + layer.eps).rsqrt() * (1 if weight is None else weight)
+        shift = (0 if bias is None else bias) - mean * scale
+        dtype = scale.dtype if weight is None else weight.dtype
+        layer._parameters.update(weight=scale.to(dtype), bias=shift.to(dtype))
+        neutral = torch.zeros_like(mean, dtype=dtype)
+        layer._buffers.update(running_mean=neutral, running_var=neutral + (1 - layer.eps))
+
+    layer.training = False
+    try:
+        with layer.register_forward_pre_hook(fold):
+            yield
+    finally:
+        layer.training = training
+        layer._parameters.update(parameters)
+        layer._buffers.update(buffers)
