@@ -19,7 +19,8 @@ def run(command: str, arguments: Sequence[str]) -> int:
     for name, base in described.items():
         parser.add_subclass_arguments(base, name, required=True, fail_untyped=False)
     parser.add_function_arguments(function, skip=set(described), fail_untyped=False, as_group=False)
-    config = parser.parse_args(list(arguments))
+    # A command may put stored settings before the user's flags.
+    config = parser.parse_args(getattr(module, "with_defaults", list)(arguments))
     settings = {name: parser.settings(config, name) for name in described}
     values = parser.instantiate_classes(config)
     return function(**{name: value for name, value in vars(values).items() if name != "config"} | settings) or 0

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
 from lightning_robust import __version__
 from lightning_robust._files import printable
@@ -38,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command not in TRAINER_COMMANDS | OTHER_COMMANDS:
         print(f"{_usage()}\n\nerror: unknown command {command!r}", file=sys.stderr)
         return _ERROR_STATUS
+    # Configs may name the user's own classes, as they can under `python -m`.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     try:
         with warnings.catch_warnings():
             _hide_advice()

@@ -1,5 +1,6 @@
 """The part of a method that is not training: its network, its facts, its scores and its checkpoints."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self, cast
@@ -61,6 +62,17 @@ class Classifier(LightningModule):
         self.facts = DataFacts(self._explicit)
         self._is_adapted = False
         self.register_state_dict_post_hook(_attach_facts)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # A `pytorch_lightning` Trainer rejects this module with an `isinstance` check whose message does not say
+        # why. Such a check consults `__class__` when it is about to fail, which is the only chance to explain.
+        if sys._getframe(1).f_globals.get("__name__") == "pytorch_lightning.utilities.compile":
+            raise TypeError(
+                f"{type(self).__name__} is built on `lightning`, which does not mix with `pytorch_lightning`. "
+                "Use `from lightning.pytorch import Trainer`."
+            )
+        return type(self)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Logits ``(B, K)``."""

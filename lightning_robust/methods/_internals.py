@@ -1,8 +1,10 @@
 """The only places where the shared loop reaches for private parts of Lightning. Each is pinned by a test."""
 
+import time
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 
 
@@ -24,3 +26,16 @@ def redraw_resumed_epoch(trainer: Trainer) -> None:
     loop = trainer.fit_loop
     if trainer.current_epoch > 0 and (loop.is_resuming or loop.restarting) and loop._data_fetcher is not None:
         iter(loop._data_fetcher)
+
+
+def save_if_time_is_up(trainer: Trainer, saver: ModelCheckpoint) -> None:
+    """Honour ModelCheckpoint's `train_time_interval`. Rank 0's clock decides for all ranks."""
+    interval, last, now = saver._train_time_interval, saver._last_time_checked, time.monotonic()
+    if interval is None or last is None or saver._should_skip_saving_checkpoint(trainer):
+        return
+    if trainer.strategy.broadcast(now - last >= interval.total_seconds()):
+        saver._last_time_checked = now
+        candidates = saver._monitor_candidates(trainer)
+        if saver.monitor is None or saver.monitor in candidates:
+            saver._save_topk_checkpoint(trainer, candidates)
+        saver._save_last_checkpoint(trainer, candidates)

@@ -10,17 +10,16 @@ from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveragi
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_robust._files import replacing
+from lightning_robust.methods._internals import save_if_time_is_up
 
 
 def support_stock_callbacks(trainer: Any) -> None:
     """Attach what the trainer's present callbacks need, and make its saves atomic."""
-    callbacks = [c for c in trainer.callbacks if not isinstance(c, _SetUpFirst | _AutomaticWhileSaving)]
+    callbacks = [c for c in trainer.callbacks if not isinstance(c, _SetUpFirst | _SaveOnTime)]
     if any(isinstance(callback, WeightAveraging | StochasticWeightAveraging) for callback in callbacks):
         callbacks.insert(0, _SetUpFirst())
-    for index, callback in enumerate(callbacks):
-        if isinstance(callback, ModelCheckpoint) and callback.every_n_epochs == 0:
-            callbacks.insert(index, _AutomaticWhileSaving())
-            break
+    if any(isinstance(callback, ModelCheckpoint) and callback.every_n_epochs == 0 for callback in callbacks):
+        callbacks.append(_SaveOnTime())
     trainer.callbacks = callbacks
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = _AtomicCheckpointIO()
@@ -33,15 +32,13 @@ class _SetUpFirst(Callback):
         pl_module.setup(stage)
 
 
-class _AutomaticWhileSaving(Callback):
-    """For a manual module, ModelCheckpoint ignores `train_time_interval` and warns about `every_n_train_steps`."""
+class _SaveOnTime(Callback):
+    """For a manual module, ModelCheckpoint silently ignores `train_time_interval`."""
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        # The module's own `on_train_batch_end`, which follows the callbacks', switches back.
-        pl_module.automatic_optimization = True
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        pl_module.automatic_optimization = False
+        for saver in trainer.checkpoint_callbacks:
+            if not pl_module.automatic_optimization and isinstance(saver, ModelCheckpoint):
+                save_if_time_is_up(trainer, saver)
 
 
 class _AtomicCheckpointIO(TorchCheckpointIO):

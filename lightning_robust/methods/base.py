@@ -93,7 +93,6 @@ class RobustModule(Classifier):
         self.scheduler_monitor = scheduler_monitor
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
         self._run_seed = 0
-        self._is_manual = True
         self._total_steps = math.inf
         self._loss_watch = LossWatch()
 
@@ -200,7 +199,6 @@ class RobustModule(Classifier):
 
     def on_train_start(self) -> None:
         steps = self.trainer.estimated_stepping_batches
-        self._is_manual = not self.automatic_optimization
         self._total_steps = steps if steps >= 0 else math.inf
         for config in self.trainer.lr_scheduler_configs:
             if isinstance(config.scheduler, ProgressSchedule):
@@ -254,10 +252,6 @@ class RobustModule(Classifier):
         self.configure_gradient_clipping(
             optimizer, self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm
         )
-
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._is_manual:
-            self.automatic_optimization = False
 
     def on_train_epoch_end(self) -> None:
         self._loss_watch.check(self.global_step)

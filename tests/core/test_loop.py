@@ -125,7 +125,6 @@ def test_resume_is_exact_with_random_transforms_and_a_decay_schedule(workers):
     assert torch.equal(run(), run(ckpt_path="saved/epoch=0.ckpt"))
 
 
-@pytest.mark.filterwarnings("error:Using ModelCheckpoint with manual")
 @pytest.mark.parametrize("when", [{"train_time_interval": timedelta(microseconds=1)}, {"every_n_train_steps": 1}])
 def test_checkpoints_within_an_epoch(when):
     module = SAM(network(), optimizer=sgd, scheduler=partial(StepLR, step_size=1, gamma=0.5))
@@ -238,7 +237,7 @@ def test_a_non_finite_loss_stops_before_any_checkpoint_is_replaced():
                 batch[0].fill_(torch.nan)
 
     callbacks = [Poison(), ModelCheckpoint("saved", save_last=True, save_on_exception=True)]
-    with pytest.raises(FloatingPointError, match="non-finite.*learning rate"):
+    with pytest.raises(FloatingPointError, match=r"non-finite.*learning rate"):
         quiet_trainer(max_epochs=2, callbacks=callbacks, enable_checkpointing=True).fit(ERM("mlp"), loader())
     assert flat_weights(ERM.load_from_checkpoint("saved/last.ckpt")).isfinite().all()
 
@@ -251,7 +250,7 @@ def test_the_other_lightning_package_is_refused_with_the_fix():
     for arguments in ({"datamodule": Old()}, {"train_dataloaders": Old()}):
         with pytest.raises(TypeError, match=r"from lightning\.pytorch import"):
             quiet_trainer().fit(ERM(), **arguments)
-    with pytest.raises(TypeError, match="single import style"):
+    with pytest.raises(TypeError, match=r"from lightning\.pytorch import Trainer"):
         pytorch_lightning.Trainer(logger=False).fit(ERM(), loader())
 
 
@@ -261,7 +260,7 @@ def test_sharded_strategies_are_refused_by_name():
     module, trainer = ERM(), quiet_trainer()
     trainer._accelerator_connector.strategy = FSDPStrategy()
     module.trainer = trainer
-    with pytest.raises(ValueError, match="FSDPStrategy.*'ddp'"):
+    with pytest.raises(ValueError, match=r"FSDPStrategy.*'ddp'"):
         module.setup("fit")
 
 
