@@ -5,13 +5,17 @@ from lightning_robust.metrics._accuracy import BalancedAccuracy, WorstClassAccur
 from lightning_robust.metrics._drift import DirectionalDrift, EmbeddingDrift, TrajectoryDeviationIndex
 from lightning_robust.metrics._geometry import OffManifoldDrift, SmallestClassAngle
 from lightning_robust.metrics._long_tail import ShotAccuracy, WeightedConfusionNorm, WorstClassGap
+from lightning_robust.metrics._parity import AccuracyParity, DemographicParity, EqualisedOdds
 from lightning_robust.metrics._robust import BalancedRobustAccuracy, TailRobustAccuracy
 
 __all__ = [
+    "AccuracyParity",
     "BalancedAccuracy",
     "BalancedRobustAccuracy",
+    "DemographicParity",
     "DirectionalDrift",
     "EmbeddingDrift",
+    "EqualisedOdds",
     "OffManifoldDrift",
     "ShotAccuracy",
     "SmallestClassAngle",

@@ -4,13 +4,17 @@ from lightning_robust.metrics._accuracy import balanced_accuracy, worst_class_ac
 from lightning_robust.metrics._drift import directional_drift, embedding_drift, trajectory_deviation_index
 from lightning_robust.metrics._geometry import off_manifold_drift, smallest_class_angle
 from lightning_robust.metrics._long_tail import shot_accuracy, weighted_confusion_norm, worst_class_gap
+from lightning_robust.metrics._parity import accuracy_parity, demographic_parity, equalised_odds
 from lightning_robust.metrics._robust import balanced_robust_accuracy, tail_robust_accuracy
 
 __all__ = [
+    "accuracy_parity",
     "balanced_accuracy",
     "balanced_robust_accuracy",
+    "demographic_parity",
     "directional_drift",
     "embedding_drift",
+    "equalised_odds",
     "off_manifold_drift",
     "shot_accuracy",
     "smallest_class_angle",

@@ -8,7 +8,9 @@ from lightning_robust.data.sources._images import ImageFiles
 from lightning_robust.data.sources._lists import ImageList, ImageNetLT, INaturalist2018
 from lightning_robust.data.sources._mnist import MNIST, FashionMNIST
 from lightning_robust.data.sources._split import Split
+from lightning_robust.data.sources._table import Table
 from lightning_robust.data.sources._tiny_imagenet import TinyImageNet
+from lightning_robust.data.sources._utkface import UTKFace
 
 __all__ = [
     "CIFAR10",
@@ -24,5 +26,7 @@ __all__ = [
     "Source",
     "SourceData",
     "Split",
+    "Table",
     "TinyImageNet",
+    "UTKFace",
 ]

@@ -1,0 +1,196 @@
+"""Sources whose labels are columns, so that any column can be the target or the group."""
+
+import warnings
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from lightning_robust.data.sources import _labels
+from lightning_robust.data.sources._base import Source, SourceData
+from lightning_robust.data.sources._images import ImageFiles, channel_count, height_and_width, unlabelled_images
+from lightning_robust.data.sources._sheet import Categories, Sheet
+from lightning_robust.data.sources._split import Inputs, Split
+
+TRAIN, VAL, TEST = range(3)
+_PART_NAMES = ("training", "validation", "test")
+
+
+class ColumnSource(Source):
+    """Turns the rows of a table into splits.
+
+    Args:
+        target: What to predict: a column, a condition such as ``age >= 60``, bins such as
+            ``age cut at 15, 60``, or a list of these for their intersections.
+        group: The groups, written like `target`; None for no groups.
+        where: A condition; only the rows that meet it are used.
+        rename_classes: New names for classes. Classes that get one name are merged.
+        rename_groups: The same for groups.
+    """
+
+    #: Whether rows without a target or a group are left out with a warning, rather than refused.
+    drop_incomplete = False
+
+    def __init__(
+        self,
+        *,
+        target: str | list[str],
+        group: str | list[str] | None,
+        where: str | None = None,
+        rename_classes: dict[str, str] | None = None,
+        rename_groups: dict[str, str] | None = None,
+    ) -> None:
+        self.target = _labels.check_rules("target", target)
+        self.group = None if group is None else _labels.check_rules("group", group)
+        self.where, self.rename_classes, self.rename_groups = where, rename_classes, rename_groups
+
+    def load(self) -> SourceData:
+        sheet = self._read()
+        if self.where is not None:
+            sheet = sheet.select(_labels.rows_where(sheet, self.where))
+        sheet, classes, groups = self._label(sheet)
+        parts, units = self._parts(sheet), self._units(sheet)
+        _check_parts(sheet, parts, classes, units)
+        inputs, names = self._inputs(sheet)
+        group_ids, unit_ids = (None if found is None else torch.from_numpy(found.codes) for found in (groups, units))
+        everything = Split(inputs, torch.from_numpy(classes.codes), group_ids, unit_ids, names=names)
+        train, val, test = (everything.select(torch.from_numpy(np.flatnonzero(parts == part))) for part in range(3))
+        return SourceData(
+            train=train,
+            val=val or None,
+            test=test or None,
+            class_names=classes.names,
+            group_names=None if groups is None else groups.names,
+        )
+
+    @abstractmethod
+    def _read(self) -> Sheet:
+        """All rows. If there are two files, the second is the test set."""
+
+    @abstractmethod
+    def _inputs(self, sheet: Sheet) -> tuple[Inputs, Sequence[str]]:
+        """Each row's inputs and name."""
+
+    def _parts(self, sheet: Sheet) -> np.ndarray:
+        """Each row's split."""
+        return np.where(sheet.files == 0, TRAIN, TEST)
+
+    def _units(self, sheet: Sheet) -> Categories | None:
+        """Each row's person or patient."""
+        return None
+
+    def _rules(self) -> list[str]:
+        return [rule for rules in (self.target, self.group, self.where) for rule in _labels.as_list(rules)]
+
+    def _label(self, sheet: Sheet) -> tuple[Sheet, Categories, Categories | None]:
+        rules = {"class": self.target} | ({} if self.group is None else {"group": self.group})
+        found = {kind: _labels.read_labels(sheet, rule, kind) for kind, rule in rules.items()}
+        complete = np.all([part.codes >= 0 for parts in found.values() for part in parts], axis=0)
+        if not complete.all():
+            self._report_incomplete(sheet, complete)
+            sheet = sheet.select(complete)
+        labels = {}
+        for kind, parts in found.items():
+            parts = [Categories(codes[complete], names) for codes, names in parts]
+            for index, rule in enumerate(_labels.as_list(rules[kind])):
+                # A value may have occurred only in rows that were left out; a condition's sides must both remain.
+                if _labels.is_plain_column(sheet, rule):
+                    parts[index] = _labels.without_unused(parts[index])
+            option = "rename_classes" if kind == "class" else "rename_groups"
+            labels[kind] = _labels.renamed(sheet, _labels.intersect(sheet, parts, kind), getattr(self, option), option)
+        if len(labels["class"].names) < 2:
+            raise ValueError(
+                f"Every row of {sheet.path} has the class {labels['class'].names[0]!r}. Choose a `target` with at "
+                "least two values."
+            )
+        return sheet, labels["class"], labels.get("group")
+
+    def _report_incomplete(self, sheet: Sheet, complete: np.ndarray) -> None:
+        row = complete.argmin()
+        only_row = sheet.select(np.arange(len(sheet)) == row)
+        columns = _labels.columns_in(self._rules(), sheet)
+        column = next((name for name in columns if only_row.categories(name).codes[0] < 0), columns[0])
+        written = sheet.cell(column, row)
+        cause = f"{sheet.place(row)}: {column!r} " + (f"is {written!r}, a missing value" if written else "has no value")
+        count = f"{(~complete).sum():,} of {len(sheet):,} rows"
+        if not complete.any():
+            raise ValueError(f"{cause}. No row has both a target and a group. Choose other columns.")
+        if not self.drop_incomplete:
+            remedy = "Fill them in, or set `drop_incomplete` to leave them out."
+            raise ValueError(f"{cause}. In all, {count} lack a target or a group. {remedy}")
+        warnings.warn(f"Left out {count}, which lack a target or a group. The first is {cause}.", stacklevel=2)
+
+
+class AnnotatedImages(ColumnSource):
+    """A published set of images with a table of annotations.
+
+    Args:
+        root: The dataset's folder, or the folder above it.
+        size: The side of a square, or (height, width), to which images are scaled and cropped.
+        channels: 3 for RGB, 1 for grey.
+    """
+
+    # Users cannot be asked to complete a publisher's files.
+    drop_incomplete = True
+    #: Which files to get and how to lay them out, to end a message with.
+    _layout: ClassVar[str]
+
+    def __init__(self, root: str | Path, *, size: int | list[int], channels: int = 3, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        height_and_width(size)
+        self.root, self.size, self.channels = root, size, channel_count(channels)
+
+    def load_unlabelled(self, path: Path) -> Split:
+        return unlabelled_images(path, size=self.size, channels=self.channels)
+
+    @abstractmethod
+    def _image_files(self, sheet: Sheet) -> tuple[Path, list[str]]:
+        """A folder, and each row's file below it."""
+
+    def _inputs(self, sheet: Sheet) -> tuple[Inputs, Sequence[str]]:
+        folder, names = self._image_files(sheet)
+        prefix = f"{folder}/"
+        images = ImageFiles([prefix + name for name in names], size=self.size, channels=self.channels)
+        images.check_present()
+        return images, names
+
+    def _find(self, *names: str, inside: Path | None = None) -> Path:
+        return find_file(inside or Path(self.root), names, type(self).__name__, self._layout)
+
+
+def find_file(root: Path, names: Sequence[str], dataset: str, layout: str) -> Path:
+    """The first of `names` that exists in `root`, else in a folder of `root` that is named after the dataset."""
+    root = root.expanduser()
+    below = sorted(entry for entry in root.glob("*/") if entry.name.lower().startswith(dataset.lower()))
+    for folder in (root, *below):
+        for name in names:
+            if (folder / name).exists():
+                return folder / name
+    raise FileNotFoundError(f"Found no {names[0]} of {dataset} in {root.absolute()}. {layout}")
+
+
+def _check_parts(sheet: Sheet, parts: np.ndarray, classes: Categories, units: Categories | None) -> None:
+    if not (parts == TRAIN).any():
+        raise ValueError(f"{sheet.path} has no training rows. Check `where` and the split.")
+    is_untrained = ~np.isin(classes.codes, classes.codes[parts == TRAIN])
+    if is_untrained.any():
+        row = is_untrained.argmax()
+        raise ValueError(
+            f"{sheet.place(row)}: the class {classes.names[classes.codes[row]]!r} occurs in no training row. Correct "
+            "its spelling, merge it with another through `rename_classes`, or leave it out with `where`."
+        )
+    if units is not None:
+        first_rows = np.zeros(len(units.names), np.int64)
+        first_rows[units.codes[::-1]] = np.arange(len(sheet))[::-1]
+        is_split = parts != parts[first_rows[units.codes]]
+        if is_split.any():
+            row = is_split.argmax()
+            first = first_rows[units.codes[row]]
+            raise ValueError(
+                f"{units.names[units.codes[row]]!r} is in both the {_PART_NAMES[parts[first]]} set "
+                f"({sheet.place(first)}) and the {_PART_NAMES[parts[row]]} set ({sheet.place(row)}), which would "
+                "inflate the scores. Keep each person's rows on one side."
+            )

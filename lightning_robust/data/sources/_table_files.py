@@ -1,0 +1,207 @@
+"""The one place that opens a table: CSV and its relatives, Parquet or xlsx, told apart by content."""
+
+import itertools
+import warnings
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_robust.data.sources import _text_files
+from lightning_robust.data.sources._sheet import BLANKS, Origin, Sheet, column_key, listing
+from lightning_robust.data.sources._text_files import Record, check_size, collect, delimited_records, is_blank
+
+MAX_WORKBOOK_BYTES = 2_000_000_000
+#: The header must be among this many of the first rows that are not empty.
+HEADER_ROWS = 50
+
+_DELIMITERS = ",;\t|"
+_PREVIEW_CHARACTERS = 1_000_000
+
+
+class _Header(NamedTuple):
+    """A row that may be the header. Compares by how likely that is."""
+
+    expected_names: int
+    rows_alike: int
+    width: int
+    line: int
+
+
+def read_table(
+    path: str | Path,
+    expected: Sequence[str],
+    *,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    worksheet: str | None = None,
+    default_header: Sequence[str] | None = None,
+) -> Sheet:
+    """Read a table as people save it, or say where and why that fails.
+
+    Args:
+        path: The file.
+        expected: Names of columns, by which the header, the separator and the worksheet are recognised.
+        encoding: The encoding of a text file without a byte-order mark, if it is not UTF-8.
+        decimal: The decimal mark, if the user stated it.
+        worksheet: Which sheet of a workbook to read.
+        default_header: The columns of a published format that has no header. The last may be absent.
+    """
+    path = Path(path).expanduser()
+    _text_files.check_file(path)
+    keys = set(map(column_key, expected))
+    with path.open("rb") as file:
+        signature = file.read(4)
+    if signature == b"PAR1":
+        return _read_parquet(Origin(path, "row", decimal))
+    if signature == b"PK\x03\x04":
+        return _read_workbook(Origin(path, "row", decimal), keys, worksheet)
+    with _text_files.opened(path, encoding) as text:
+        preview = text.read(_PREVIEW_CHARACTERS).split("\n")
+        previews = {mark: _preview(path, preview, mark) for mark in _DELIMITERS}
+        headers = {mark: _find_header(records, keys) for mark, records in previews.items()}
+        delimiter = max(headers, key=lambda mark: headers[mark][:3])
+        header = headers[delimiter]
+        _text_files.check_length(path, header.width)
+        origin = Origin(path, "line", decimal, points_are_usual=delimiter == ",")
+        text.seek(0)
+        if default_header is not None and header.expected_names < 2:
+            names = default_header[:-1] if header.width == len(default_header) - 1 else default_header
+            # In the published formats that have no header, a bar starts a comment.
+            lines = ("" if line.lstrip('"').startswith("|") else line for line in text)
+            return collect(origin, names, delimited_records(path, lines, delimiter))
+        _check_above_header(origin, previews[delimiter], header)
+        records = delimited_records(
+            path, itertools.islice(text, header.line - 1, None), delimiter, first_line=header.line
+        )
+        return collect(origin, _header_cells(records), records)
+
+
+def _preview(path: Path, lines: list[str], delimiter: str) -> list[Record]:
+    records: list[Record] = []
+    # A separator that is not the file's may trip over quotation marks. The right one reports that when it reads.
+    with suppress(ValueError):
+        filled = (record for record in delimited_records(path, lines, delimiter) if not is_blank(record[1]))
+        records.extend(itertools.islice(filled, HEADER_ROWS))
+    return records
+
+
+def _find_header(records: list[Record], keys: set[str]) -> _Header:
+    """The first row with most of the expected names; without any, the first that is as wide as the table."""
+    lengths = Counter(len(cells) for _, cells in records)
+    best = _Header(0, 0, 0, 1)
+    for line, cells in records:
+        filled = [cell for cell in cells if cell.strip(BLANKS)]
+        found = keys.intersection(map(column_key, filled[: _text_files.MAX_COLUMNS]))
+        # A title that happens to be a column's name is alone on its line.
+        alike = lengths[len(cells)] if len(filled) > 1 else 0
+        best = max(best, _Header(len(found), alike, len(filled), line), key=lambda header: header[:3])
+    return best
+
+
+def _header_cells(records: Iterator[Record]) -> list[str]:
+    cells = next(records, (0, []))[1]
+    # A header that is written as a comment starts with a field that has no column.
+    return cells[1:] if cells[:1] == ["#"] and len(cells) > 1 else cells
+
+
+def _check_above_header(origin: Origin, records: list[Record], header: _Header) -> None:
+    for line, cells in records:
+        filled = sum(bool(cell.strip(BLANKS)) for cell in cells)
+        if line >= header.line or filled < 2 or not header.expected_names:
+            continue
+        place = f"{origin.path}, {origin.position} {line}"
+        if filled >= header.width > 2 and not cells[0].startswith("#"):
+            raise ValueError(
+                f"{place} looks like a row of the table, but stands above the header in {origin.position} "
+                f"{header.line}. Move the header to the top, or delete what is above it."
+            )
+        warnings.warn(
+            f"Skipped {place}, which stands above the header: {listing(filter(None, cells), 4)}.", stacklevel=2
+        )
+
+
+def _read_parquet(origin: Origin) -> Sheet:
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(origin.path) as file:
+            about = file.metadata
+            size = sum(about.row_group(index).total_byte_size for index in range(about.num_row_groups))
+            check_size(origin.path, size=size, rows=about.num_rows, columns=about.num_columns)
+            table = file.read(use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(f"{origin.path} is a damaged Parquet file ({error}). Copy or export it again.") from None
+    if not table.num_rows:
+        raise ValueError(f"{origin.path} has no rows. Export the table again.")
+    names = [" ".join(name.split()) for name in table.column_names]
+    _text_files.check_header(origin.path, names)
+    columns = {}
+    for name, cells in zip(names, table.columns, strict=True):
+        if name.startswith("__index_level_"):  # The row numbers that pandas stores.
+            continue
+        try:
+            is_number = pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)
+            columns[name] = cells if is_number else cells.cast(pa.large_string())
+        except pa.ArrowException:
+            warnings.warn(f"Left out {name!r} of {origin.path}, which is neither text nor numbers.", stacklevel=2)
+    return Sheet.of_file(origin, columns, np.arange(1, table.num_rows + 1))
+
+
+def _read_workbook(origin: Origin, keys: set[str], wanted: str | None) -> Sheet:
+    from openpyxl import load_workbook
+
+    path = origin.path
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_WORKBOOK_BYTES:
+                raise ValueError(
+                    f"{path} unpacks to more than {MAX_WORKBOOK_BYTES:,} bytes, which is the limit for a workbook. "
+                    "Save it as CSV or Parquet."
+                )
+        # Given a file rather than a path, openpyxl does not insist on the suffix.
+        with path.open("rb") as file, closing(load_workbook(file, read_only=True, data_only=True)) as workbook:
+            sheets = {sheet.title: sheet for sheet in workbook.worksheets}
+            previews = {
+                title: list(itertools.islice(_worksheet_records(sheet), HEADER_ROWS)) for title, sheet in sheets.items()
+            }
+            headers = {title: _find_header(records, keys) for title, records in previews.items()}
+            title = _choose_worksheet(path, headers, wanted)
+            _check_above_header(origin, previews[title], headers[title])
+            records = (record for record in _worksheet_records(sheets[title]) if record[0] >= headers[title].line)
+            return collect(origin, _header_cells(records), records)
+    except (zipfile.BadZipFile, zlib.error, KeyError, SyntaxError, EOFError, OSError) as error:
+        raise ValueError(
+            f"{path} is a zip archive but no readable xlsx workbook ({error}). Unpack it, or save it as xlsx again."
+        ) from None
+
+
+def _choose_worksheet(path: Path, headers: dict[str, _Header], wanted: str | None) -> str:
+    if wanted is not None:
+        titles = [title for title in headers if column_key(title) == column_key(wanted)]
+        if not titles:
+            raise ValueError(f"{path} has no worksheet {wanted!r}. Its worksheets are: {listing(headers)}.")
+        return titles[0]
+    filled = {title: header for title, header in headers.items() if header.width}
+    if not filled:
+        raise ValueError(f"{path} is empty. Export the table again.")
+    most = max(header.expected_names for header in filled.values())
+    titles = [title for title, header in filled.items() if header.expected_names == most]
+    if len(titles) > 1:
+        raise ValueError(f"{path} has several worksheets that could be meant: {listing(titles)}. Set `worksheet`.")
+    return titles[0]
+
+
+def _worksheet_records(worksheet: Any) -> Iterator[Record]:
+    # Some programs store wrong dimensions, beyond which openpyxl would not read.
+    worksheet.reset_dimensions()
+    for row, values in enumerate(worksheet.iter_rows(values_only=True), 1):
+        cells = ["" if value is None else str(value) for value in values]
+        if not is_blank(cells):
+            yield row, cells
