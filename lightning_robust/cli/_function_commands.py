@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from importlib import import_module
 
+from jsonargparse import set_parsing_settings
+
 from lightning_robust.cli._parser import Parser
 from lightning_robust.reports._specs import import_named_classes
 
@@ -10,6 +12,8 @@ from lightning_robust.reports._specs import import_named_classes
 def run(command: str, arguments: Sequence[str]) -> int:
     """Call the function `command` of ``cli/_<command>.py``."""
     import_named_classes()
+    # A method inside a plain dict, as in `compare`, is a description from which each run builds its own.
+    set_parsing_settings(instantiate_subclass_spec_in_any=False)
     module = import_module(f"lightning_robust.cli._{command}")
     function = getattr(module, command)
     parser = Parser(prog=f"lightning-robust {command}", description=(function.__doc__ or "").split("\n\n")[0])
@@ -22,5 +26,5 @@ def run(command: str, arguments: Sequence[str]) -> int:
     # A command may put stored settings before the user's flags.
     config = parser.parse_args(getattr(module, "with_defaults", list)(arguments))
     settings = {name: parser.settings(config, name) for name in described}
-    values = parser.instantiate_classes(config)
+    values = parser.instantiate(config)
     return function(**{name: value for name, value in vars(values).items() if name != "config"} | settings) or 0

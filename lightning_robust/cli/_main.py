@@ -64,6 +64,7 @@ def _usage() -> str:
 
 def _hide_advice() -> None:
     """Lightning's warnings that a user of this command can do nothing useful about."""
+    warnings.filterwarnings("ignore", category=DeprecationWarning)
     for pattern in (
         "LightningCLI's args parameter",
         ".*does not have many workers",

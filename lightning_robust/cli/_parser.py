@@ -19,4 +19,4 @@ class Parser(LightningArgumentParser):
 
     def settings(self, config: Namespace, key: str) -> Any:
         """The section `key` as plain values."""
-        return yaml.safe_load(self.dump(config, skip_none=False, skip_validation=True, format="yaml"))[key]
+        return yaml.safe_load(self.dump(config, skip_unset=False, skip_validation=True, format="yaml"))[key]

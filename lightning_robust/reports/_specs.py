@@ -99,7 +99,7 @@ def _parser(base: type) -> ArgumentParser:
 
 def _instantiate(parser: ArgumentParser, spec: Mapping[str, Any]) -> Any:
     try:
-        return parser.instantiate_classes(parser.parse_object({"value": copy.deepcopy(dict(spec))})).value
+        return parser.instantiate(parser.parse_object({"value": copy.deepcopy(dict(spec))})).value
     except (ArgumentError, ValueError) as error:
         raise ValueError(plain_cause(str(error))) from error
 
