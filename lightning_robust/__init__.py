@@ -27,6 +27,7 @@ _METHODS: list[str] = [
     "TRADES",
 ]
 _REPORTS: list[str] = [
+    "audit",
     "compare",
 ]
 _PACKAGES = [

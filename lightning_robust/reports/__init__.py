@@ -1,9 +1,12 @@
 """Comparisons and audits: tables, intervals, plots and pages."""
 
+from lightning_robust.reports._audit import AuditReport, audit
 from lightning_robust.reports._compare import compare
 from lightning_robust.reports._comparison import Comparison
 
 __all__ = [
+    "AuditReport",
     "Comparison",
+    "audit",
     "compare",
 ]

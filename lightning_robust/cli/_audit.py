@@ -1,0 +1,91 @@
+"""``lightning-robust audit``."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import nn
+
+from lightning_robust import reports
+from lightning_robust.cli._saved_models import open_model, with_stored_data
+
+with_defaults = with_stored_data
+
+
+def audit(
+    *,
+    ckpt_path: Path | None = None,
+    model: nn.Module | str | None = None,
+    model_options: dict[str, Any] | None = None,
+    data: LightningDataModule | None = None,
+    baseline_ckpt_path: Path | None = None,
+    baseline: nn.Module | str | None = None,
+    output_dir: Path = Path("runs/audit"),
+    thresholds: list[str] | str | None = None,
+    quick: bool = False,
+    split: Literal["test", "val"] = "test",
+    max_samples: int | None = None,
+    corruptions: list[str] | str | None = None,
+    severity: int = 3,
+    attack_budgets: list[float | str] | float | str | None = None,
+    examples: int = 0,
+    name: str | None = None,
+    baseline_name: str | None = None,
+    device: str = "auto",
+    seed: int = 0,
+) -> int:
+    """Find a classifier's weak classes, groups and conditions. The exit status is 1 if a threshold fails.
+
+    Args:
+        ckpt_path: A checkpoint of this library. With `model`, also a state dict or any Lightning checkpoint.
+        model: A timm name, which has its published weights unless `ckpt_path` is given; or your network's class.
+        model_options: Options of a timm network, such as input_size.
+        data: The DataModule. By default the one that the checkpoint was trained on.
+        baseline_ckpt_path: As `ckpt_path`, for a second model to show beside the first.
+        baseline: As `model`, for the second model.
+        output_dir: Where the page, the figures and the configs go.
+        thresholds: Conditions such as 'worst_group_accuracy >= 0.7'. Add more with --thresholds+.
+        quick: Use fewer samples, corruptions and attack steps.
+        split: The split to audit.
+        max_samples: The most samples that any section uses.
+        corruptions: The corruptions to try. [] skips them.
+        severity: Of the corruptions, from 1 to 5.
+        attack_budgets: ℓ∞ budgets such as 8/255. [] skips the attack.
+        examples: How many of the most confident mistakes to embed as images.
+        name: What to call the model.
+        baseline_name: What to call the second model.
+        device: Such as cpu or cuda:1. auto takes an accelerator if there is one.
+        seed: Decides the subsets, the corruptions and the noise.
+    """
+    saved = open_model(ckpt_path, model, data, model_options)
+    if data is None:
+        raise ValueError("There is no data to audit on. Name a DataModule with --data.")
+    other = None if baseline_ckpt_path is None and baseline is None else open_model(baseline_ckpt_path, baseline, data)
+    if state := saved.data_state(data):
+        if other is not None and other.data_state(data) not in (None, state):
+            raise ValueError(
+                "The two models were trained on data that was encoded differently, so one set of inputs cannot "
+                "serve both. Audit each alone, or train both with the same data settings."
+            )
+        data.load_state_dict(state)
+    place = (torch.accelerator.current_accelerator(check_available=True) or "cpu") if device == "auto" else device
+    report = reports.audit(
+        saved.module.to(place),
+        data,
+        output_dir,
+        baseline=None if other is None else other.module.to(place),
+        thresholds=thresholds or (),
+        quick=quick,
+        split=split,
+        max_samples=max_samples,
+        corruptions=corruptions,
+        severity=severity,
+        attack_budgets=attack_budgets,
+        examples=examples,
+        name=name or saved.name,
+        baseline_name=baseline_name or (other and other.name),
+        epochs=saved.epochs,
+        seed=seed,
+    )
+    return 0 if report.passed else 1

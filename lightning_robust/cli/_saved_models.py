@@ -1,0 +1,131 @@
+"""From a checkpoint, a timm name or a class to a model, for ``audit`` and ``export``."""
+
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor, nn
+
+from lightning_robust.cli._stored_settings import with_stored_settings
+from lightning_robust.facts import DataFacts
+from lightning_robust.methods import ERM, RobustModule
+from lightning_robust.methods._checkpoint import RECORD_KEY, read_checkpoint
+from lightning_robust.models import TimmClassifier
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """`checkpoint` is empty unless Lightning wrote the file."""
+
+    module: nn.Module
+    name: str | None = None
+    checkpoint: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def epochs(self) -> int | None:
+        progress = self.checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_progress", {})
+        return progress.get("total", {}).get("started") or None
+
+    def data_state(self, data: LightningDataModule) -> Any:
+        """What a DataModule of this class had fitted when the model was trained, such as a table's encoders."""
+        return self.checkpoint.get(type(data).__qualname__)
+
+
+def with_stored_data(options: Sequence[str]) -> list[str]:
+    """Put the checkpoint's DataModule before `options`, where the user's own flags win over it."""
+    try:
+        extended, _ = with_stored_settings(options)
+    except ValueError:
+        # Plain weights store no settings; `open_model` reports a file that is broken.
+        return list(options)
+    stored = extended[: len(extended) - len(options)]
+    return [*(option for option in stored if option.startswith("--data=")), *options]
+
+
+def open_model(
+    path: Path | None,
+    model: str | nn.Module | None,
+    data: LightningDataModule | None,
+    options: Mapping[str, Any] | None = None,
+) -> SavedModel:
+    """This library's checkpoint; or the network `model`, with the weights at `path` or timm's published ones."""
+    if model is None:
+        if path is None:
+            raise ValueError("There is no model. Pass --ckpt_path, or a timm name as --model.")
+        try:
+            checkpoint = read_checkpoint(path)
+        except ValueError as error:
+            raise ValueError(f"{error} For weights saved elsewhere, name their network with --model.") from error
+        return SavedModel(RobustModule.load_from_checkpoint(path), checkpoint=checkpoint)
+    stored = {} if path is None else _read_weights(path)
+    if RECORD_KEY in stored:
+        given: dict[str, Any] = {"model": model} if isinstance(model, nn.Module) else {}
+        return SavedModel(RobustModule.load_from_checkpoint(str(path), **given), checkpoint=stored)
+    module = _named_network(model, data, options, has_weights=path is not None) if isinstance(model, str) else model
+    if path is not None:
+        _load_weights(module.model if isinstance(module, ERM) else module, stored.get("state_dict", stored), path)
+    return SavedModel(module, model if isinstance(model, str) else None, stored if "state_dict" in stored else {})
+
+
+def _named_network(
+    name: str, data: LightningDataModule | None, options: Mapping[str, Any] | None, *, has_weights: bool
+) -> ERM:
+    import timm
+
+    from lightning_robust.models._builtin import BUILT_IN
+
+    if name.endswith((".ckpt", ".pt", ".pth", ".safetensors")):
+        raise ValueError(f"--model takes the name of a network. Pass {name} as --ckpt_path.")
+    module = ERM(name, pretrained=not (has_weights and name in BUILT_IN), model_options=dict(options or {}))
+    if data is None:
+        raise ValueError(f"{name!r} is built to fit the data. Name a DataModule with --data.")
+    data.prepare_data()
+    data.setup("test")
+    facts = {fact: getattr(data, fact, None) for fact in ("input_shape", "num_classes")}
+    if None in facts.values():
+        raise ValueError(
+            f"To build {name!r}, {type(data).__name__} needs the attributes `input_shape` and `num_classes`."
+        )
+    if not has_weights:
+        with torch.device("meta"):
+            published = timm.create_model(name).pretrained_cfg.get("num_classes")
+        if published != facts["num_classes"]:
+            raise ValueError(
+                f"The published {name!r} has {published} classes and the data has {facts['num_classes']}, so its head "
+                f"would be random. Fine-tune it first (fit --model ERM --model.model {name} --model.pretrained true), "
+                "or give its weights with --ckpt_path."
+            )
+    module.facts = DataFacts(facts)
+    module._build_network(download=not has_weights)
+    return module
+
+
+def _read_weights(path: Path) -> Mapping[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"There are no weights at {path}. Check the path.")
+    try:
+        stored = torch.load(str(path), map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, EOFError, RuntimeError, IndexError, KeyError) as error:
+        raise ValueError(
+            f"Cannot open {path}: it is incomplete, of another kind, or holds Python objects that are unsafe to load. "
+            "Save `model.state_dict()` with torch.save."
+        ) from error
+    if not isinstance(stored, Mapping):
+        raise ValueError(f"{path} holds a {type(stored).__name__}. Save `model.state_dict()` with torch.save.")
+    return stored
+
+
+def _load_weights(network: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
+    if isinstance(network, TimmClassifier) and not any(key.startswith("backbone.") for key in state):
+        network = network.backbone
+    try:
+        network.load_state_dict(state)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())[:400]
+        raise ValueError(
+            f"The weights in {path} do not fit --model. Name the network they came from. {cause}"
+        ) from error

@@ -1,0 +1,137 @@
+"""A config for each finding: its remedy, on the audited model's own network, optimizer and data."""
+
+import inspect
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lightning_robust._files import printable, write_text
+from lightning_robust.methods._arguments import NotPlainError, class_path, describe
+from lightning_robust.reports._audit._findings import Finding
+from lightning_robust.reports._audit._remedies import REMEDIES
+from lightning_robust.reports._audit._subject import Subject
+
+_KEPT_ARGUMENTS = (
+    "model",
+    "model_options",
+    "pretrained",
+    "freeze_backbone",
+    "head",
+    "num_classes",
+    "criterion",
+    "penalties",
+    "optimizer",
+    "learning_rate",
+    "scheduler",
+    "scheduler_interval",
+    "scheduler_monitor",
+)
+_KEPT_PRIVATE_ARGUMENTS = ("target_delta", "max_physical_batch_size")
+_FIXED_PRIVATELY = ("class", "group", "intersection")
+# No such class exists, so `fit` stops at it rather than train on the default digits.
+_MISSING_DATA = "FILL_IN.YourDataModule"
+
+
+class ConfigWriter:
+    """`values` are what every remedy may refer to, beside its finding's own."""
+
+    def __init__(self, subject: Subject, datamodule: Any, epochs: int, values: Mapping[str, Any]) -> None:
+        self._subject, self._epochs, self._values = subject, epochs, values
+        self._caveats: list[str] = []
+        self._arguments = self._describe_training()
+        self._data = self._describe_data(datamodule)
+
+    def write(self, finding: Finding, folder: Path) -> dict[str, Any]:
+        """Write the config, and return what the report says about it."""
+        subject, caveats, arguments = self._subject, list(self._caveats), dict(self._arguments)
+        values, remedy = {**self._values, **finding.values}, REMEDIES[finding.kind]
+        if subject.is_private and finding.kind in _FIXED_PRIVATELY:
+            remedy, stored = REMEDIES["private"], getattr(subject.module, "hparams", {})
+            values["epsilon"] = stored.get("target_epsilon") or float(subject.module.epsilon)
+            arguments |= {name: stored[name] for name in _KEPT_PRIVATE_ARGUMENTS if stored.get(name) is not None}
+            caveats.append("Training again on the same records spends privacy again, and the two ε add up.")
+        elif subject.is_private:
+            caveats.append(f"{remedy.method} is not private: a model trained with this config has no ε.")
+        if type(subject.module).__name__ == remedy.method:
+            caveats.append(f"The model was trained with {remedy.method} already, so other settings may gain little.")
+        config = {
+            "seed_everything": 0,
+            "model": {"class_path": remedy.method, "init_args": arguments | _filled(remedy.arguments, values)},
+            "data": self._data,
+            "trainer": {"max_epochs": self._epochs},
+        }
+        path = folder / f"fix-{finding.kind.replace('_', '-')}.yaml"
+        comments = "".join(f"# {printable(line)}\n" for line in [f"{finding.title}.", *caveats])
+        write_text(path, comments + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        command = f"lightning-robust fit --config {shlex.quote(str(path))}"
+        return {"method": remedy.method, "why": remedy.why, "config": path.name, "command": command, "caveats": caveats}
+
+    def _describe_training(self) -> dict[str, Any]:
+        subject, arguments = self._subject, {}
+        if subject.is_method:
+            stored = subject.module.hparams
+            arguments = {
+                name: describe(stored[name]) for name in _KEPT_ARGUMENTS if stored.get(name) not in (None, False)
+            }
+            lost = [
+                name for name in subject.module._objects | subject.module._missing_objects if name in _KEPT_ARGUMENTS
+            ]
+            if lost := [f"`{name}`" for name in lost if name != "model"]:
+                self._caveats.append(f"The config leaves out the Python objects given as {', '.join(lost)}.")
+        return arguments if "model" in arguments else self._describe_network(arguments)
+
+    def _describe_network(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        network = self._subject.network
+        published = getattr(getattr(network, "backbone", network), "pretrained_cfg", None)
+        is_timm = hasattr(network, "timm_arguments") or type(network).__module__.startswith("timm.")
+        if is_timm and isinstance(published, Mapping) and "architecture" in published:
+            self._caveats.append("The config starts from scratch. Add `pretrained: true` to start from timm's weights.")
+            return {"model": published["architecture"], **arguments}
+        try:
+            return {"model": _describe_object(network), **arguments}
+        except NotPlainError:
+            self._caveats.append(
+                f"A config cannot spell out your {type(network).__name__}, so it trains a small built-in network "
+                "instead. Put your network's `class_path` under `model`, or pass it to the method in Python."
+            )
+            return {"model": "auto", **{name: value for name, value in arguments.items() if name != "head"}}
+
+    def _describe_data(self, datamodule: Any) -> dict[str, Any]:
+        try:
+            return _describe_object(datamodule)
+        except NotPlainError:
+            what = "a DataLoader" if datamodule is None else f"your {type(datamodule).__name__}"
+            self._caveats.append(
+                f"A config cannot spell out {what}. Before running it, replace {_MISSING_DATA} with the import "
+                "path of a DataModule, and put its arguments under `init_args`."
+            )
+            return {"class_path": _MISSING_DATA}
+
+
+def _describe_object(instance: Any) -> dict[str, Any]:
+    """As `describe`, but also for a user's importable class that keeps its arguments as attributes or hparams."""
+    cls = type(instance)
+    is_importable = cls.__module__ != "__main__" and getattr(sys.modules.get(cls.__module__), cls.__name__, 0) is cls
+    if instance is None or not is_importable:
+        raise NotPlainError
+    if cls.__module__.split(".")[0] == "lightning_robust":
+        return describe(instance)
+    stored, arguments = getattr(instance, "hparams", {}), {}
+    for name, parameter in inspect.signature(cls).parameters.items():
+        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if not is_named or not (name in stored or hasattr(instance, name)):
+            raise NotPlainError
+        arguments[name] = describe(stored[name] if name in stored else getattr(instance, name))
+    return {"class_path": class_path(cls), "init_args": arguments}
+
+
+def _filled(template: Any, values: Mapping[str, Any]) -> Any:
+    if isinstance(template, dict):
+        return {key: _filled(item, values) for key, item in template.items()}
+    if isinstance(template, list):
+        return [_filled(item, values) for item in template]
+    return values[template[1:]] if isinstance(template, str) and template.startswith("$") else template

@@ -1,0 +1,94 @@
+"""The HTML page. Its charts are markup rather than pictures, so they fit any width and names stay text."""
+
+import base64
+import io
+import math
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from torch import Tensor
+
+from lightning_robust.reports._audit import _wording
+from lightning_robust.reports._audit._tallies import Mistake
+from lightning_robust.reports._audit._thresholds import HEADLINES
+
+_MOST_ROWS = 12
+_MOST_COLUMNS = 8
+_THUMBNAIL_SIDE = 128
+
+
+def render_page(figures: Mapping[str, Any], mistakes: Sequence[Mistake] = ()) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    wording = (
+        "figure_text",
+        "interval_text",
+        "budget_text",
+        "corruption_text",
+        "shortened",
+        "unit_of",
+        "difference_unit",
+    )
+    environment.filters.update({name: getattr(_wording, name) for name in wording})
+    environment.filters.update(commas="{:,}".format, position=_position, worst_first=_worst_first)
+    environment.tests["number"] = lambda value: not math.isnan(value)
+    names = [row["name"] for row in figures["classes"]["rows"]]
+    examples = [
+        {"label": names[m.label], "predicted": names[m.predicted], "confidence": m.confidence, "png": _png(m.image)}
+        for m in sorted(mistakes, reverse=True)
+    ]
+    folder = files(__package__)
+    return environment.from_string(folder.joinpath("page.html").read_text(encoding="utf-8")).render(
+        **figures,
+        style=folder.joinpath("page.css").read_text(encoding="utf-8"),
+        headlines=HEADLINES,
+        most_rows=_MOST_ROWS,
+        scatter=_scatter(figures["classes"]["rows"]),
+        columns=_map_columns(figures["corruptions"]),
+        examples=examples,
+    )
+
+
+def _position(fraction: float) -> str:
+    return f"{100 * fraction:.2f}%"
+
+
+def _worst_first(rows: Sequence[Mapping[str, Any]], by: str = "value") -> list[Mapping[str, Any]]:
+    return sorted(rows, key=lambda row: row["accuracy"][by] if row["accuracy"]["count"] else math.inf)
+
+
+def _scatter(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
+    """Each class along a logarithmic axis of training counts, on which a count of 0 sits just below 1."""
+    rows = [row for row in rows if row["training_count"] is not None and row["accuracy"]["count"]]
+    logs = [math.log10(max(row["training_count"], 0.5)) for row in rows]
+    if len(set(logs)) < 2:
+        return None
+    margin = max(0.05 * (max(logs) - min(logs)), 0.02)
+    start, span = min(logs) - margin, max(logs) - min(logs) + 2 * margin
+    steps = (1,) if span > 3 else (1, 3) if span > 1.8 else (1, 2, 5)
+    ticks = [step * 10**power for power in range(10) for step in steps if 0 < math.log10(step) + power - start < span]
+    if len(ticks) < 2:
+        ticks = [max(1, round(10 ** min(logs))), round(10 ** max(logs))]
+    return {
+        "points": [((log - start) / span, row) for log, row in zip(logs, rows, strict=True)],
+        "ticks": [((math.log10(tick) - start) / span, tick) for tick in ticks],
+    }
+
+
+def _map_columns(corruptions: Mapping[str, Any]) -> list[int]:
+    """The groups that the corruption map has room for: those that most surely lose most."""
+    drops = [group["drop"] for group in corruptions.get("mean", {}).get("groups", ())]
+    seen = [index for index, drop in enumerate(drops) if drop["count"]]
+    return sorted(sorted(seen, key=lambda index: -drops[index]["low"])[:_MOST_COLUMNS])
+
+
+def _png(image: Tensor) -> str:
+    from torchvision.transforms.functional import to_pil_image
+
+    picture, buffer = to_pil_image(image.float()), io.BytesIO()
+    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    picture.save(buffer, format="PNG")
+    return base64.b64encode(buffer.getvalue()).decode()

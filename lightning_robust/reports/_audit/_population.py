@@ -1,0 +1,101 @@
+"""Who is in the data: the names of classes and groups, and how often training saw each class."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_robust.facts import DataFacts
+from lightning_robust.methods._discovery import declared_facts
+from lightning_robust.metrics._long_tail import shot_masks
+from lightning_robust.reports._audit._samples import Samples
+from lightning_robust.reports._audit._subject import Subject
+
+# Below this ratio of the largest class to the smallest, "head" and "tail" would only name noise.
+LEAST_IMBALANCE = 1.5
+
+
+@dataclass(frozen=True)
+class Population:
+    """`why_no_counts` is the sentence that stands in for missing `class_counts`."""
+
+    class_names: list[str]
+    group_names: list[str] | None = None
+    class_counts: np.ndarray | None = None
+    why_no_counts: str = ""
+
+    def group_name(self, index: int) -> str:
+        return str(index) if self.group_names is None else self.group_names[index]
+
+    @cached_property
+    def ends(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The commonest third of the classes and the rarest third, if training was imbalanced."""
+        counts = self.class_counts
+        if counts is None or counts.max() < LEAST_IMBALANCE * counts.min():
+            return None
+        head, _, tail = shot_masks(counts.tolist(), by="rank").values()
+        return head.numpy(), tail.numpy()
+
+    @cached_property
+    def attributes(self) -> dict[str, list[int]]:
+        """The groups that share each value, where groups are intersections named like ``young & north``."""
+        parts = [name.split(" & ") for name in self.group_names or ()]
+        if len({len(values) for values in parts}) != 1 or len(parts[0]) < 2:
+            return {}
+        members: dict[str, list[int]] = {}
+        for position, column in enumerate(zip(*parts, strict=True)):
+            elsewhere = {value for values in parts for value in values[:position] + values[position + 1 :]}
+            for group, value in enumerate(column):
+                members.setdefault(f"{value} (attribute {position + 1})" if value in elsewhere else value, []).append(
+                    group
+                )
+        return members
+
+    @property
+    def why_no_ends(self) -> str:
+        return self.why_no_counts or "The training classes are about equal in size, so there is no head or tail."
+
+
+def read_population(subjects: Sequence[Subject], samples: Samples, given: Mapping[str, Any]) -> Population:
+    """What the caller has `given` wins; names then come from the data, and counts from the model."""
+    is_private = any(subject.is_private for subject in subjects)
+    declared = DataFacts(declared_facts(samples.datamodule, private=is_private)).known()
+    given = DataFacts(given).known()
+    if not samples.size:
+        raise ValueError("There are no samples to audit. Hold some out, or choose the other `split`.")
+    with torch.no_grad():
+        inputs = next(samples.batches(2)).inputs
+        num_classes, *others = (subject(inputs).shape[1] for subject in subjects)
+    sizes = {"The baseline": others[0] if others else None, "The data": declared.get("num_classes")}
+    sizes |= {f"`{name}`": len(given[name]) for name in ("class_names", "class_counts") if name in given}
+    for owner, size in sizes.items():
+        if size not in (None, num_classes):
+            raise ValueError(
+                f"{owner} has {size:,} classes, but the model returns {num_classes:,} logits. Audit a model on the "
+                "classes that it was trained for."
+            )
+    trained = subjects[0].facts
+    names = declared.get("class_names") or trained.get("class_names")
+    for subject in subjects:
+        if subject.facts.get("class_names", names) != names and names is not None:
+            raise ValueError(
+                f"{subject.title} was trained on the classes {subject.facts['class_names'][:12]}, but is audited on "
+                f"{names[:12]}, so labels would not mean the same. Use data with the same classes in the same order."
+            )
+    counts = given.get("class_counts")
+    if counts is not None and not all(isinstance(count, int) and count >= 0 for count in counts):
+        raise ValueError("`class_counts` must be whole numbers of at least 0, one per class.")
+    why_no_counts = "Training counts are unknown, so there is no head or tail. Pass `class_counts`."
+    if is_private:
+        why_no_counts = "Training counts are private, so they were not read and there is no head or tail."
+    elif counts is None:
+        counts = trained.get("class_counts") or declared.get("class_counts") or samples.training_counts(num_classes)
+    return Population(
+        given.get("class_names") or names or [str(index) for index in range(num_classes)],
+        given.get("group_names") or declared.get("group_names"),
+        None if counts is None else np.array(counts),
+        why_no_counts if counts is None else "",
+    )

@@ -1,0 +1,51 @@
+"""Which method addresses which kind of finding, and with what settings."""
+
+from typing import Any, NamedTuple
+
+
+class Remedy(NamedTuple):
+    """`arguments` are in LightningCLI's form. The text ``$name`` stands for that value of the finding."""
+
+    method: str
+    why: str
+    arguments: dict[str, Any]
+
+
+def _make(class_path: str, **init_args: Any) -> dict[str, Any]:
+    return {"class_path": class_path, **({"init_args": init_args} if init_args else {})}
+
+
+_BALANCED_SOFTMAX = _make("lightning_robust.losses.BalancedSoftmaxLoss")
+_ATTACK = _make("lightning_robust.attacks.PGD", eps="$budget", bounds="$bounds")
+_CORRUPTION = _make("lightning_robust.corruptions.RandomCorruption", corruptions="$corruption", severities="$severity")
+
+REMEDIES = {
+    "class": Remedy(
+        "CAR",
+        "It penalises the worst confusions, and Balanced Softmax undoes the class imbalance.",
+        {"weight": 2.0, "frequency_offset": 0.01, "criterion": _BALANCED_SOFTMAX},
+    ),
+    "group": Remedy("GroupDRO", "It shifts the loss towards whichever group is doing worst.", {}),
+    "intersection": Remedy(
+        "GroupDRO", "It shifts the loss towards the worst pair of group and class.", {"per_label": True}
+    ),
+    "unequal_degradation": Remedy("FairSAM", "It seeks weights that are flat for every group alike.", {}),
+    "degradation": Remedy(
+        "PMH",
+        "It holds the features still along the directions in which this corruption moves an image.",
+        {"covariance": _make("lightning_robust.nuisance.AugmentationEstimator", transforms=[_CORRUPTION], rank=32)},
+    ),
+    "drift": Remedy("PMH", "It holds the features still under noise in any direction.", {}),
+    "attack": Remedy("AdversarialTraining", "It trains on attacked samples.", {"attack": _ATTACK}),
+    "tail_attack": Remedy(
+        "MCAT",
+        "It trains on attacked samples, keeps the classes evenly apart, and corrects for their imbalance.",
+        {"attack": _ATTACK, "criterion": _BALANCED_SOFTMAX},
+    ),
+    # For a private model's weak classes and groups, since each method above would give up its guarantee.
+    "private": Remedy(
+        "DPSGD",
+        "A floor under the clipping bound keeps the gradients of rare records from being clipped away.",
+        {"target_epsilon": "$epsilon", "clipping": _make("lightning_robust.privacy.BoundedAdaptiveClipping")},
+    ),
+}

@@ -1,0 +1,101 @@
+"""What an audit returns, and its forms as a table and in the terminal."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lightning_robust._files import printable
+from lightning_robust.reports._audit._thresholds import HEADLINES
+from lightning_robust.reports._audit._wording import difference_unit, figure_text, interval_text, shortened, unit_of
+
+_ENDS = ("value", "low", "high")
+_NAMING_KEYS = ("name", "group", "class", "label", "predicted", "budget")
+CSV_HEADER = (
+    "figure",
+    "of",
+    *_ENDS,
+    "count",
+    *(f"{side}_{end}" for side in ("baseline", "difference") for end in _ENDS),
+)
+
+
+@dataclass(frozen=True)
+class AuditReport:
+    """The outcome of :func:`audit`. Printing it gives the terminal summary.
+
+    Attributes:
+        figures: Everything in ``audit.json``, with NaN where that has null.
+        page: The path of ``audit.html``.
+    """
+
+    figures: dict[str, Any] = field(repr=False)
+    page: Path
+
+    @property
+    def summary(self) -> dict[str, dict[str, Any]]:
+        """The headline figures by name, each with ``value``, ``low``, ``high`` and ``count``."""
+        return self.figures["summary"]
+
+    @property
+    def findings(self) -> list[dict[str, Any]]:
+        """The weaknesses that stand clear of noise, each with a ``title``, a ``method`` and a ``config``."""
+        return self.figures["findings"]
+
+    @property
+    def passed(self) -> bool:
+        """Whether every threshold is met."""
+        return self.figures["passed"]
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _lines(self) -> Iterator[str]:
+        figures = self.figures
+        against = f" against {shortened(figures['baseline']['name'])}" if figures["baseline"] else ""
+        yield f"{shortened(figures['model']['name'])}{against}, on {shortened(figures['data']['name'])}"
+        yield f"  {'':<26}{'':>8}  {'95% interval':<20}{'n':>8}" + ("  baseline  difference" if against else "")
+        for metric, figure in self.summary.items():
+            if not math.isnan(figure["value"]):
+                yield _summary_line(metric, figure)
+        if "epsilon" in figures["privacy"]:
+            yield f"  {'Privacy ε':<26}{figures['privacy']['epsilon']:>8.3f}"
+        yield from figures["notes"]
+        yield ""
+        for finding in self.findings:
+            yield f"• {finding['title']}."
+            yield f"  Try {finding['method']}: {finding['command']}"
+        yield from dict.fromkeys(f"Note: {caveat}" for finding in self.findings for caveat in finding["caveats"])
+        if not self.findings:
+            yield "No weakness stands clear of noise."
+        yield ""
+        for threshold in figures["thresholds"]:
+            measured = "not measured" if math.isnan(threshold["value"]) else f"is {threshold['value']:.4g}"
+            yield f"{'passed' if threshold['passed'] else 'FAILED'}: {threshold['condition']} ({measured})"
+        yield f"Report: {self.page}"
+
+
+def csv_rows(node: Any, path: tuple[str, ...] = (), names: tuple[str, ...] = ()) -> Iterator[list[Any]]:
+    """One row per figure under `node`."""
+    if isinstance(node, list):
+        for item in node:
+            yield from csv_rows(item, path, names)
+    elif isinstance(node, Mapping) and "count" in node:
+        others = [node.get(side, {}).get(end, math.nan) for side in ("baseline", "difference") for end in _ENDS]
+        yield [".".join(path), " / ".join(names), *(node[key] for key in (*_ENDS, "count")), *others]
+    elif isinstance(node, Mapping):
+        names = (*names, *(str(node[key]) for key in _NAMING_KEYS if key in node))
+        for key, item in node.items():
+            yield from csv_rows(item, path if key == "rows" else (*path, key), names)
+
+
+def _summary_line(metric: str, figure: Mapping[str, Any]) -> str:
+    unit = unit_of(metric)
+    line = f"  {HEADLINES[metric][0]:<26}{figure_text(figure, unit):>8}  {interval_text(figure, unit):<20}"
+    line += f"{figure['count']:>8,}"
+    if "difference" in figure:
+        change, signed = figure["difference"], difference_unit(unit)
+        line += f"  {figure_text(figure['baseline'], unit):>8}"
+        line += f"  {figure_text(change, signed)} ({interval_text(change, signed)})"
+    return line

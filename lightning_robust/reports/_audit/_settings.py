@@ -1,0 +1,60 @@
+"""How much of each section an audit does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lightning_robust._checks import number, whole_number
+from lightning_robust.corruptions._corrupt import CORRUPTIONS, corruption_names
+
+_QUICK_CORRUPTIONS = ("gaussian_noise", "defocus_blur", "snow", "fog", "contrast", "jpeg_compression")
+_BUDGETS = (1 / 255, 2 / 255, 4 / 255, 8 / 255)
+_MOST_EXAMPLES = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A limit of None means every sample."""
+
+    quick: bool
+    clean_limit: int | None
+    corruption_limit: int
+    attack_limit: int
+    corruptions: tuple[str, ...]
+    severity: int
+    budgets: tuple[float, ...]
+    has_own_budgets: bool
+    attack_steps: int
+    examples: int
+    seed: int
+    drift_noise: float = 0.01
+
+
+def choose_settings(
+    *,
+    quick: bool,
+    max_samples: int | None,
+    corruptions: str | Sequence[str] | None,
+    severity: int,
+    attack_budgets: float | str | Sequence[float | str] | None,
+    examples: int,
+    seed: int,
+) -> Settings:
+    clean, corruption, attack = (10_000, 1_000, 500) if quick else (None, 10_000, 2_000)
+    if max_samples is not None:
+        clean = corruption = attack = whole_number("max_samples", max_samples)
+    if corruptions is None:
+        corruptions = _QUICK_CORRUPTIONS if quick else CORRUPTIONS
+    budgets = [attack_budgets] if isinstance(attack_budgets, float | int | str) else attack_budgets
+    return Settings(
+        quick=quick,
+        clean_limit=clean,
+        corruption_limit=corruption,
+        attack_limit=attack,
+        corruptions=corruption_names(corruptions) if len(corruptions) else (),
+        severity=whole_number("severity", severity, at_most=5),
+        budgets=_BUDGETS if budgets is None else tuple(sorted({number("attack_budgets", b, above=0) for b in budgets})),
+        has_own_budgets=budgets is not None,
+        attack_steps=10 if quick else 20,
+        examples=whole_number("examples", examples, at_least=0, at_most=_MOST_EXAMPLES),
+        seed=whole_number("seed", seed, at_least=0),
+    )

@@ -1,0 +1,78 @@
+"""Conditions such as ``worst_group_accuracy >= 0.7``, which decide whether an audit passes."""
+
+import difflib
+import math
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_robust._checks import number
+
+# Each headline figure, its title, and the section that measures it.
+HEADLINES = {
+    "accuracy": ("Accuracy", "classes"),
+    "balanced_accuracy": ("Balanced accuracy", "classes"),
+    "worst_class_accuracy": ("Worst class", "classes"),
+    "worst_group_accuracy": ("Worst group", "groups"),
+    "corrupted_accuracy": ("Under corruption", "corruptions"),
+    "degradation_disparity": ("Degradation disparity Δp", "corruptions"),
+    "robust_accuracy": ("Under attack", "attacks"),
+    "balanced_robust_accuracy": ("Balanced, under attack", "attacks"),
+    "tail_robust_accuracy": ("Tail, under attack", "attacks"),
+    "flip_rate": ("Flipped by faint noise", "drift"),
+    "embedding_drift": ("Embedding drift", "drift"),
+}
+_UNBOUNDED = ("embedding_drift", "epsilon")
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_FORM = re.compile(r"\s*(\w+)((?:\.difference)?(?:\.low|\.high)?)\s*(>=|<=|>|<)\s*(\S+?)\s*(%?)\s*")
+
+
+@dataclass(frozen=True)
+class Threshold:
+    metric: str
+    parts: tuple[str, ...]
+    comparison: str
+    limit: float
+
+    def check(self, figures: Mapping[str, Any]) -> dict[str, Any]:
+        """The outcome. A figure that was not measured fails, so that a gate never opens by omission."""
+        if self.metric == "epsilon":
+            value = figures["privacy"].get("epsilon", math.nan)
+        else:
+            figure = figures["summary"][self.metric]
+            figure = figure.get("difference", {}) if "difference" in self.parts else figure
+            value = figure.get(next((end for end in ("low", "high") if end in self.parts), "value"), math.nan)
+        return {
+            "condition": f"{'.'.join([self.metric, *self.parts])} {self.comparison} {self.limit:g}",
+            "value": value,
+            "passed": bool(_COMPARISONS[self.comparison](value, self.limit)),
+        }
+
+
+def read_thresholds(texts: str | Sequence[str], *, has_baseline: bool) -> list[Threshold]:
+    """Parse conditions, before any time is spent on measuring."""
+    return [_read(text, has_baseline) for text in ([texts] if isinstance(texts, str) else texts)]
+
+
+def _read(text: str, has_baseline: bool) -> Threshold:
+    match = _FORM.fullmatch(text.replace("≥", ">=").replace("≤", "<=")) if isinstance(text, str) else None
+    if match is None:
+        raise ValueError(
+            f"Cannot read the threshold {text!r}. Write it like 'worst_group_accuracy >= 0.7', in quotes on a "
+            "command line."
+        )
+    metric, suffix, comparison, written, percent = match.groups()
+    parts, known = tuple(suffix.split(".")[1:]), [*HEADLINES, "epsilon"]
+    if metric not in known:
+        closest = difflib.get_close_matches(metric, known, n=len(known), cutoff=0)
+        raise ValueError(f"The threshold {text!r} names no figure of the audit. Choose one of: {', '.join(closest)}.")
+    if metric == "epsilon" and parts:
+        raise ValueError(f"`epsilon` has no interval or difference, so {text!r} cannot be checked. Use 'epsilon <= 3'.")
+    if "difference" in parts and not has_baseline:
+        raise ValueError(f"The threshold {text!r} compares two models. Give the other one as `baseline`.")
+    limit = number(f"the limit in {text}", written) / (100 if percent else 1)
+    if abs(limit) > 1 and metric not in _UNBOUNDED:
+        raise ValueError(f"`{metric}` is a fraction, so {text!r} is out of range. Write 0.7 or 70%, not 70.")
+    return Threshold(metric, parts, comparison, limit)

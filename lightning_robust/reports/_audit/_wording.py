@@ -1,0 +1,68 @@
+"""How figures and names read, on the page and in the terminal."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_robust._files import printable
+
+_LONGEST_NAME = 80
+UNDEFINED = "n/a"
+
+
+def percent(value: float) -> str:
+    return UNDEFINED if math.isnan(value) else f"{100 * value:.1f}%"
+
+
+def points(value: float) -> str:
+    return f"{100 * value:.0f} points"
+
+
+def value_text(value: float, unit: str) -> str:
+    """A bare number. `unit` is ``percent``, ``points``, ``signed`` (points), ``ratio`` or ``signed ratio``."""
+    if math.isnan(value):
+        return UNDEFINED
+    sign = "+" if unit.startswith("signed") and value else ""
+    return (f"{value:{sign}.3g}" if "ratio" in unit else f"{100 * value:{sign}.1f}").replace("-", "−")
+
+
+def figure_text(figure: Mapping[str, Any], unit: str) -> str:
+    is_percent = unit == "percent" and not math.isnan(figure["value"])
+    return value_text(figure["value"], unit) + ("%" if is_percent else "")
+
+
+def interval_text(figure: Mapping[str, Any], unit: str) -> str:
+    if math.isnan(figure["low"]):
+        return ""
+    return f"{value_text(figure['low'], unit)} to {value_text(figure['high'], unit)}"
+
+
+def unit_of(metric: str) -> str:
+    return {"embedding_drift": "ratio", "degradation_disparity": "points"}.get(metric, "percent")
+
+
+def difference_unit(unit: str) -> str:
+    return "signed ratio" if unit == "ratio" else "signed"
+
+
+def budget_text(budget: float) -> str:
+    """A budget in 255ths if it is a whole number of them.
+
+    >>> budget_text(8 / 255), budget_text(0.1)
+    ('8/255', '0.1')
+    """
+    levels = round(budget * 255)
+    return f"{levels}/255" if 0 < levels <= 32 and math.isclose(levels, budget * 255) else f"{budget:g}"
+
+
+def corruption_text(name: str | None) -> str:
+    return "Corruption on average" if name is None else name.replace("_", " ").capitalize().replace("Jpeg", "JPEG")
+
+
+def shortened(name: str) -> str:
+    text = printable(name)
+    return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "…"
+
+
+def quoted(name: str) -> str:
+    return f"“{shortened(name)}”"
