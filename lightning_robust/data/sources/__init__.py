@@ -1,10 +1,16 @@
 """Readers of datasets as people download them."""
 
+from lightning_robust.data.sources._adult import Adult
 from lightning_robust.data.sources._base import Source, SourceData
+from lightning_robust.data.sources._celeba import CelebA
+from lightning_robust.data.sources._chexpert import CheXpert
 from lightning_robust.data.sources._cifar import CIFAR10, CIFAR100
 from lightning_robust.data.sources._digits import Digits
+from lightning_robust.data.sources._dutch import Dutch
+from lightning_robust.data.sources._fairface import FairFace
 from lightning_robust.data.sources._folder import ImageFolder
 from lightning_robust.data.sources._images import ImageFiles
+from lightning_robust.data.sources._lfw import LFW
 from lightning_robust.data.sources._lists import ImageList, ImageNetLT, INaturalist2018
 from lightning_robust.data.sources._mnist import MNIST, FashionMNIST
 from lightning_robust.data.sources._split import Split
@@ -15,8 +21,14 @@ from lightning_robust.data.sources._utkface import UTKFace
 __all__ = [
     "CIFAR10",
     "CIFAR100",
+    "LFW",
     "MNIST",
+    "Adult",
+    "CelebA",
+    "CheXpert",
     "Digits",
+    "Dutch",
+    "FairFace",
     "FashionMNIST",
     "INaturalist2018",
     "ImageFiles",

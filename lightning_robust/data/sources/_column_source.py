@@ -33,6 +33,7 @@ class ColumnSource(Source):
 
     #: Whether rows without a target or a group are left out with a warning, rather than refused.
     drop_incomplete = False
+    _why_incomplete = ""
 
     def __init__(
         self,
@@ -121,7 +122,10 @@ class ColumnSource(Source):
         if not self.drop_incomplete:
             remedy = "Fill them in, or set `drop_incomplete` to leave them out."
             raise ValueError(f"{cause}. In all, {count} lack a target or a group. {remedy}")
-        warnings.warn(f"Left out {count}, which lack a target or a group. The first is {cause}.", stacklevel=2)
+        warnings.warn(
+            f"Left out {count}, which lack a target or a group. The first is {cause}.{self._why_incomplete}",
+            stacklevel=2,
+        )
 
 
 class AnnotatedImages(ColumnSource):
@@ -192,5 +196,5 @@ def _check_parts(sheet: Sheet, parts: np.ndarray, classes: Categories, units: Ca
             raise ValueError(
                 f"{units.names[units.codes[row]]!r} is in both the {_PART_NAMES[parts[first]]} set "
                 f"({sheet.place(first)}) and the {_PART_NAMES[parts[row]]} set ({sheet.place(row)}), which would "
-                "inflate the scores. Keep each person's rows on one side."
+                "inflate the scores. Keep all of its rows on one side."
             )

@@ -115,8 +115,10 @@ class Sheet:
         columns = {name: cells.filter(mask) for name, cells in self.columns.items()}
         return replace(self, columns=columns, files=self.files[rows], lines=self.lines[rows])
 
-    def followed_by(self, other: "Sheet") -> "Sheet":
-        """The rows of both. The rows of `other` are empty in the columns that it lacks."""
+    def followed_by(self, other: "Sheet", required: Iterable[str]) -> "Sheet":
+        """The rows of both. `other` must have the `required` columns, and is empty in the rest that it lacks."""
+        for name in required:
+            other.find(self.find(name))
         columns = {}
         for name, cells in self.columns.items():
             parts = [cells, other.columns[other.find(name)] if other.has(name) else pa.nulls(len(other), cells.type)]
@@ -202,6 +204,11 @@ class Sheet:
         index = {key: position for position, key in enumerate(order)}
         shown = [key if re.fullmatch(r"-?\d+", key) else " ".join(names[key].split()) for key in order]
         return Categories(np.array([index.get(key, -1) for key in keys], np.int64)[codes], shown)
+
+    def filled_categories(self, name: str) -> Categories:
+        found = self.categories(name)
+        self.require_filled(name, found.codes < 0)
+        return found
 
     def numbers(self, name: str, remedy: str = "Correct it.") -> np.ndarray:
         """A column as float64, with NaN where a cell is missing."""

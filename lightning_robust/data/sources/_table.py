@@ -116,9 +116,9 @@ class Table(FeatureSource):
             return sheet
         test = self._read_file(self.test_path, list(sheet.columns))
         needed = [self.image] if self.image is not None else self._feature_columns(sheet)
-        for column in [*needed, *columns_in(self._rules(), sheet), *filter(None, (self.unit, self.name))]:
-            test.find(column)
-        return sheet.followed_by(test)
+        return sheet.followed_by(
+            test, [*needed, *columns_in(self._rules(), sheet), *filter(None, (self.unit, self.name))]
+        )
 
     def _read_file(self, path: str | Path, expected: Sequence[str]) -> Sheet:
         sheet = read_table(path, expected, encoding=self.encoding, decimal=self.decimal, worksheet=self.worksheet)
@@ -132,17 +132,19 @@ class Table(FeatureSource):
         parts = super()._parts(sheet)
         if self.split is not None:
             first = replace(sheet.select(sheet.files == 0), match_case=False)
-            codes, names = first.recoded(self.split, {word: word for word in _SPLITS}).categories(self.split)
-            first.require_filled(self.split, codes < 0)
+            codes, names = first.recoded(self.split, {word: word for word in _SPLITS}).filled_categories(self.split)
             parts[sheet.files == 0] = np.array([_SPLITS[word] for word in names])[codes]
         return parts
 
     def _units(self, sheet: Sheet) -> Categories | None:
-        if self.unit is None:
-            return None
-        units = sheet.categories(self.unit)
-        sheet.require_filled(self.unit, units.codes < 0)
-        return units
+        if self.unit is not None:
+            return sheet.filled_categories(self.unit)
+        if self.image is not None:
+            # An image that is listed twice must not be both trained and tested on.
+            ids: dict[str, int] = {}
+            codes = [ids.setdefault(path, len(ids)) for path in self._image_paths(sheet)]
+            return Categories(np.array(codes), list(ids)) if len(ids) < len(sheet) else None
+        return None
 
     def _row_names(self, sheet: Sheet) -> Sequence[str]:
         return super()._row_names(sheet) if self.name is None else sheet.texts(self.name)
@@ -150,9 +152,11 @@ class Table(FeatureSource):
     def _inputs(self, sheet: Sheet) -> tuple[Inputs, Sequence[str]]:
         if self.image is None:
             return super()._inputs(sheet)
-        files = [file.replace("\\", "/") for file in sheet.texts(self.image)]
-        folders = [Path(self.image_root or origin.path.parent).expanduser() for origin in sheet.origins]
-        paths = [os.path.join(folders[table], file) for table, file in zip(sheet.files, files, strict=True)]  # noqa: PTH118
-        images = ImageFiles(paths, size=self.size, channels=self.channels)
+        images = ImageFiles(self._image_paths(sheet), size=self.size, channels=self.channels)
         images.check_present()
-        return images, files if self.name is None else sheet.texts(self.name)
+        return images, sheet.texts(self.name or self.image)
+
+    def _image_paths(self, sheet: Sheet) -> list[str]:
+        folders = [str(Path(self.image_root or origin.path.parent).expanduser()) for origin in sheet.origins]
+        files = zip(sheet.files.tolist(), sheet.texts(str(self.image)), strict=True)
+        return [os.path.join(folders[table], file.replace("\\", "/")) for table, file in files]  # noqa: PTH118
