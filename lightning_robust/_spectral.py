@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 _MOST_ROWS_TO_SQUARE = 128
 _SQUARINGS = 16
@@ -38,9 +39,9 @@ def top_singular_triple(matrix: Tensor, row_weights: Tensor, *, tolerance: float
             left = _by_squaring(weights[:, None] * matrix)
             right = (left * weights) @ matrix
         else:
-            # The rows left out have a joint length below √tolerance / 10, so the value moves by tolerance / 200.
+            # Most rows of a running average have faded. Together, those left out add at most `tolerance` to AᵀA.
             ascending, order = lengths.sort()
-            rows = order[ascending.square().cumsum(0) > tolerance / 100]
+            rows = order[ascending.square().cumsum(0) > tolerance]
             if len(rows) > len(matrix) // 2:
                 rows, block = torch.arange(len(matrix), device=matrix.device), matrix
             else:
@@ -69,21 +70,23 @@ def _by_lanczos(matrix: Tensor, weights: Tensor, start: Tensor, tolerance: float
     steps = min(len(matrix), _MOST_LANCZOS_STEPS)
     basis = matrix.new_empty(steps + 1, len(matrix))
     basis[0] = start / start.norm()
-    projected = torch.zeros(steps + 1, steps + 1, dtype=torch.float64, device="cpu")
+    diagonal, beside = [], []
     for size in range(1, steps + 1):
         known = basis[:size]
         image = weights * (matrix @ ((known[-1] * weights) @ matrix))
         along = known @ image
-        image -= along @ known
+        image.addmv_(known.T, along, alpha=-1)
         # Rounding leaves a trace of the known directions, which a second sweep removes.
-        image -= (known @ image) @ known
-        remainder = image.norm()
-        diagonal, beside = torch.stack([along[-1], remainder]).tolist()
-        projected[size - 1, size - 1], projected[size, size - 1] = diagonal, beside
-        basis[size] = image / remainder
-        if size <= 16 or size % 8 == 0 or size == steps or beside <= tolerance * diagonal:
-            values, vectors = torch.linalg.eigh(projected[:size, :size])
-            if beside * vectors[-1, -1].abs() <= tolerance * values[-1]:
+        image.addmv_(known.T, known @ image, alpha=-1)
+        diagonal.append(along[-1])
+        beside.append(torch.linalg.vector_norm(image))
+        # Once the span is complete only rounding is left, and zeros follow.
+        torch.div(image, F.threshold(beside[-1], 1e-6, torch.inf), out=basis[size])
+        # Each look at the residual waits for the device.
+        if size % (4 if size < 32 else 8) == 0 or size == steps:
+            main, lower = torch.stack(diagonal + beside).cpu().double().view(2, size)
+            values, vectors = torch.linalg.eigh(main.diag() + lower[:-1].diag(-1))
+            if lower[-1] * vectors[-1, -1].abs() <= tolerance * values[-1]:
                 break
     top = vectors[:, -1].to(known.dtype).to(known.device) @ known
     return top * top.sum().sign()

@@ -1,12 +1,12 @@
 """The penalty of CAR, the confusion-aware spectral regularizer (arXiv 2603.16732)."""
 
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from lightning_robust._checks import indices_in_range, number
 from lightning_robust._distributed import world_size
@@ -14,7 +14,13 @@ from lightning_robust._spectral import top_singular_triple
 from lightning_robust.facts import DataFacts
 from lightning_robust.losses._counts import ClassCounts, rarity_weights
 from lightning_robust.penalties._base import Penalty, Step
-from lightning_robust.penalties._soft_confusion import Memberships, add_to_rows, gather_batches, soft_confusions
+from lightning_robust.penalties._soft_confusion import (
+    Memberships,
+    add_to_rows,
+    confusion_gradient,
+    gather_batches,
+    soft_confusions,
+)
 
 # Smaller entries become zero. They would fade into subnormal numbers, on which a CPU is slow.
 _NEGLIGIBLE = 1e-15
@@ -94,20 +100,20 @@ class ConfusionSpectralPenalty(Penalty):
         rarity = rarity_weights(self.counts.like(logits), self.frequency_offset)
         update = update and self.training
         ranks = world_size() if update else 1
-        with torch.autocast(logits.device.type, enabled=False):
-            logits = logits.to(rarity.dtype)
-            all_logits, all_target = gather_batches(logits, target) if ranks > 1 else (logits.detach(), target)
-            members = Memberships.of(all_target, logits.dtype)
+        with torch.no_grad(), torch.autocast(logits.device.type, enabled=False):
+            precise = logits.detach().to(rarity.dtype)
+            all_logits, all_target = gather_batches(precise, target) if ranks > 1 else (precise, target)
+            members = Memberships.of(all_target, rarity.dtype)
             sizes = add_to_rows(torch.zeros_like(rarity), members.classes, members.shares)
-            sizes = sizes.masked_fill(sizes == 0, torch.inf)
-            matrix = self._blend(all_logits, members, sizes, update=update)
+            gains = (1 - self.ema_decay) / sizes
+            matrix = self._blend(all_logits, members.scaled(gains), absent=sizes == 0, update=update)
             norm, true_side, predicted_side = top_singular_triple(matrix, rarity, tolerance=self.tolerance)
             # The norm has the gradient of uᵀ Ĉ Λ v with its singular vectors held fixed, and that is a sum over
             # samples. Each rank takes its own, times the number of ranks by which DDP will divide.
-            own = Memberships.of(target, logits.dtype) if ranks > 1 else members
-            shares = own.shares / sizes[own.classes] * (true_side * rarity)[own.classes]
-            linear = ranks * (1 - self.ema_decay) * self._project(logits, own._replace(shares=shares), predicted_side)
-        return self.weight * (norm + (linear - linear.detach()))
+            own = Memberships.of(target, rarity.dtype) if ranks > 1 else members
+            own = own.scaled(ranks * gains * rarity * true_side)
+            gradient = confusion_gradient(precise, own, self.margin, predicted_side)
+        return self.weight * _WithGradient.apply(logits, norm, gradient)
 
     def get_extra_state(self) -> Tensor:
         return self._by_true_class.T
@@ -115,34 +121,36 @@ class ConfusionSpectralPenalty(Penalty):
     def set_extra_state(self, state: Tensor) -> None:
         self._by_true_class = state.T.clone(memory_format=torch.contiguous_format)
 
-    def _blend(self, logits: Tensor, members: Memberships, sizes: Tensor, *, update: bool) -> Tensor:
+    def _blend(self, logits: Tensor, members: Memberships, *, absent: Tensor, update: bool) -> Tensor:
         """The transpose of β·Ĉ + (1 − β)·C, stored if `update`."""
         num_classes = logits.shape[1]
-        kept = torch.full_like(sizes, self.ema_decay).masked_fill(sizes.isinf() & self.present_only, 1.0)[:, None]
+        kept = logits.new_full((num_classes,), self.ema_decay).masked_fill(absent & self.present_only, 1.0)[:, None]
         if len(self._by_true_class):
             previous = self._by_true_class.to(logits)
             matrix = previous.mul_(kept) if update else previous * kept
         else:
             matrix = logits.new_zeros(num_classes, num_classes)
-        for samples, classes, shares in members.chunks(num_classes):
+        for chunk in members.chunks(num_classes):
             # An overflow that a gradient scaler forgives must not stay in the average for good.
-            confusions = soft_confusions(logits[samples], classes, self.margin).nan_to_num_(0.0)
-            add_to_rows(matrix, classes, confusions.mul_(((1 - self.ema_decay) * shares / sizes[classes])[:, None]))
+            add_to_rows(matrix, chunk.classes, soft_confusions(logits, chunk, self.margin).nan_to_num_(0.0))
         F.threshold_(matrix, _NEGLIGIBLE, 0.0)
         if update:
             self._by_true_class = matrix
         return matrix
 
-    def _project(self, logits: Tensor, members: Memberships, direction: Tensor) -> Tensor:
-        """The sum over `members` of their share times their confusions along `direction`."""
 
-        def project(logits: Tensor, chunk: Memberships) -> Tensor:
-            confusions = soft_confusions(logits.index_select(0, chunk.samples), chunk.classes, self.margin)
-            return ((confusions * direction).sum(1) * chunk.shares).sum()
+class _WithGradient(torch.autograd.Function):
+    """`value` as a function of `logits` whose gradient is known. It is NaN if that gradient is not finite."""
 
-        chunks = list(members.chunks(logits.shape[1]))
-        run = project if len(chunks) == 1 else partial(checkpoint, project, use_reentrant=False)
-        return torch.stack([run(logits, chunk) for chunk in chunks]).sum()
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, value: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return value + 0 * gradient.sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None, None]:
+        return outer * ctx.saved_tensors[0], None, None
 
 
 def _checked_target(logits: Tensor, target: Tensor) -> Tensor:
