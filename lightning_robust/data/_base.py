@@ -1,81 +1,273 @@
 """From a source to dataloaders."""
 
-from typing import Any
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningDataModule
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from lightning_robust._checks import whole_number
-from lightning_robust.data.sources import Digits, Source, Split
+from lightning_robust._checks import number, one_of, whole_number
+from lightning_robust._distributed import rank, world_size
+from lightning_robust._passes import forked_rng
+from lightning_robust.data._augmentation import MIXINGS, CropAndFlip, EachSample, MixingCollate
+from lightning_robust.data._hold_out import hold_out, is_balanced
+from lightning_robust.data._sampler import BALANCED_SAMPLINGS, BalancedSampler, seed_worker
+from lightning_robust.data._transfer import transfer_split
+from lightning_robust.data._validation import check_source, checked_data, require_every_class
+from lightning_robust.data.sources import Digits, Source, SourceData, Split
 from lightning_robust.data.sources._split import collate_stacked
+
+Transform = nn.Module | Callable[[Tensor], Tensor]
+
+_FORMAT_VERSION = 1
+# Not the user's seed: under another seed, a run would otherwise be tested on what it had trained or tuned on.
+_TEST_SEED = 0
 
 
 class SourceDataModule(LightningDataModule):
     """Serves a source as it is. After `setup` it declares the facts that methods ask for.
 
+    `train_set`, `val_set` and `test_set` then hold the samples, without augmentation.
+
     Args:
         source: The dataset; the digits by default.
         batch_size: Samples per batch and rank.
-        val_fraction: The share of the training data held out for validation.
+        eval_batch_size: The same outside training; `batch_size` by default.
+        val_fraction: The share of the training data held out if the source has no validation set. With 0,
+            `fit` runs without validation.
+        test_fraction: The share held out, first, if the source has no test set.
+        seed: Decides which samples are held out for validation, and which a protocol keeps.
+        augmentation: True for the standard crop and flip of images, False for none, or transforms for one sample.
+        eval_transform: Transforms for one sample, applied everywhere but under your own `augmentation`.
+        mixing: Mix each training batch with MixUp, CutMix, or one of the two at random.
+        mixing_alpha: The parameter of the Beta distribution that the mixing weight comes from.
+        sampling: Shuffle, or draw each class, group, or pair of group and class equally often.
+        test_source: A second dataset to test on. Its classes and groups are matched by name.
+        test_names: New names for classes and groups of `test_source`. Those mapped to None are left out.
+        predict_path: New samples for `predict`, which otherwise reads the test set.
         num_workers: Worker processes per dataloader.
-        seed: Decides which samples are held out or kept.
+        persistent_workers: Keep workers between epochs. A resumed run then draws other augmentations.
+        pin_memory: By default, on when the trainer runs on CUDA.
     """
 
     train_set: Split
     val_set: Split
     test_set: Split
+    class_names: list[str]
+    num_classes: int
+    input_shape: tuple[int, ...]
+    class_counts: Tensor
+    group_names: list[str] | None
+    num_groups: int | None
+    group_class_counts: Tensor | None
 
     def __init__(
         self,
         source: Source | None = None,
         *,
         batch_size: int = 64,
+        eval_batch_size: int | None = None,
         val_fraction: float = 0.1,
-        num_workers: int = 0,
+        test_fraction: float = 0.2,
         seed: int = 0,
+        augmentation: bool | Transform | list[Transform] | None = True,
+        eval_transform: Transform | list[Transform] | None = None,
+        mixing: Literal["mixup", "cutmix", "both"] | None = None,
+        mixing_alpha: float = 1.0,
+        sampling: Literal["shuffle", "class_balanced", "group_balanced", "group_class_balanced"] = "shuffle",
+        test_source: Source | None = None,
+        test_names: dict[str, str | None] | None = None,
+        predict_path: str | Path | None = None,
+        num_workers: int = 0,
+        persistent_workers: bool = False,
+        pin_memory: bool | None = None,
     ) -> None:
         super().__init__()
-        self.source = Digits() if source is None else source
+        self.source = Digits() if source is None else check_source("source", source)
         self.batch_size = whole_number("batch_size", batch_size)
-        self.val_fraction, self.num_workers, self.seed = val_fraction, num_workers, seed
-
-    def prepare_data(self) -> None:
-        self.source.download()
-
-    def setup(self, stage: str | None = None) -> None:
-        data = self.source.load()
-        self.class_names, self.group_names = data.class_names, data.group_names
-        self.num_classes = len(data.class_names)
-        generator = torch.Generator().manual_seed(self.seed)
-        train, test = (data.train, data.test) if data.test is not None else _hold_out(data.train, 0.2, generator)
-        train, val = (train, data.val) if data.val is not None else _hold_out(train, self.val_fraction, generator)
-        self.train_set, self.val_set, self.test_set = self.select_training(train), val, test
-        self.source.fit(self.train_set)
-        self.input_shape = tuple(self.train_set[0][0].shape)
-        self.class_counts = self.train_set.targets.bincount(minlength=self.num_classes)
+        self.eval_batch_size = None if eval_batch_size is None else whole_number("eval_batch_size", eval_batch_size)
+        self.val_fraction = number("val_fraction", val_fraction, at_least=0, below=1)
+        self.test_fraction = number("test_fraction", test_fraction, at_least=0, below=1)
+        self.seed = whole_number("seed", seed, at_least=0, at_most=2**62)
+        self.augmentation, self.eval_transform = augmentation, eval_transform
+        self._own_augmentation = None
+        if augmentation is not None and not isinstance(augmentation, bool):
+            self._own_augmentation = EachSample("augmentation", augmentation)
+        self._eval_transform = None if eval_transform is None else EachSample("eval_transform", eval_transform)
+        self.mixing = None if mixing is None else one_of("mixing", mixing, MIXINGS)
+        self.mixing_alpha = number("mixing_alpha", mixing_alpha, above=0)
+        self.sampling = one_of("sampling", sampling, ("shuffle", *BALANCED_SAMPLINGS))
+        self.test_source = None if test_source is None else check_source("test_source", test_source)
+        if test_names and test_source is None:
+            raise ValueError("`test_names` renames the classes and groups of `test_source`. Give one, or leave it out.")
+        self.test_names, self.predict_path = test_names, predict_path
+        self.num_workers = whole_number("num_workers", num_workers, at_least=0)
+        self.persistent_workers, self.pin_memory = persistent_workers, pin_memory
+        self._is_set_up = self._is_restored = False
 
     def select_training(self, train: Split) -> Split:
-        """The protocol: which of the training samples to keep."""
+        """The protocol: which of the training samples to keep, once validation is held out."""
         return train
 
+    def prepare_data(self) -> None:
+        if self.trainer is None or not self._predicts_new_samples(self.trainer.state.fn):
+            self._download()
+
+    def setup(self, stage: str | None = None) -> None:
+        """Read the source and divide it, once. New samples to predict need none of it, given a checkpoint."""
+        if self._is_set_up or self._predicts_new_samples(stage):
+            return
+        with forked_rng(torch.device("cpu")):
+            data = checked_data(self.source)
+            self.class_names, self.num_classes = list(data.class_names), len(data.class_names)
+            train, val, test = self._divide(data)
+            self.source.fit(train)
+            self.group_names = data.group_names
+            if self.test_source is not None:
+                test, self.group_names = self._transfer(self.test_source, data)
+            self.train_set, self.val_set, self.test_set = (
+                split.transformed(self._eval_transform) for split in (train, val, test)
+            )
+            self._before_eval_transform = train
+            self._declare_facts()
+            self._check_training_options()
+        self._is_set_up = True
+
     def train_dataloader(self) -> DataLoader:
-        return self._loader(self.train_set, shuffle=True)
+        split = self._augmented()
+        sampler = None if self.sampling == "shuffle" else BalancedSampler(self.train_set, self.sampling)
+        per_rank = math.ceil(len(split) / world_size())
+        options: dict[str, Any] = {"sampler": sampler}
+        if self.mixing is not None:
+            options["collate_fn"] = MixingCollate(self.mixing, self.mixing_alpha, self.num_classes)
+        return self._loader(
+            split,
+            shuffle=sampler is None,
+            batch_size=self.batch_size,
+            # BatchNorm cannot train on a single sample. Shuffling leaves out another one each epoch.
+            drop_last=per_rank > 1 and per_rank % self.batch_size == 1,
+            **options,
+        )
 
     def val_dataloader(self) -> Any:
-        return self._loader(self.val_set)
+        if len(self.val_set):
+            return self._loader(self.val_set)
+        if self.trainer is not None and self.trainer.state.fn == "validate":
+            raise ValueError("There are no validation samples. Train and validate with `val_fraction` above 0.")
+        return []
 
     def test_dataloader(self) -> Any:
-        return self._loader(self.test_set)
+        return self._loader(self._test_samples())
 
     def predict_dataloader(self) -> DataLoader:
-        return self._loader(self.test_set)
+        if self.predict_path is None:
+            return self._loader(self._test_samples())
+        if not self._is_set_up and not self._is_restored:
+            self._download()
+            self.setup()
+        samples = self.source.load_unlabelled(Path(self.predict_path).expanduser())
+        return self._loader(samples.transformed(self._eval_transform))
 
-    def _loader(self, split: Split, *, shuffle: bool = False) -> DataLoader:
-        return DataLoader(split, self.batch_size, shuffle, num_workers=self.num_workers, collate_fn=collate_stacked)
+    def state_dict(self) -> dict[str, Any]:
+        """What the source learned, such as a table's encoders. No samples and no counts."""
+        return {
+            "format_version": _FORMAT_VERSION,
+            "source_class": type(self.source).__qualname__,
+            "source": self.source.state_dict(),
+        }
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("format_version") != _FORMAT_VERSION:
+            raise ValueError("The checkpoint's data state has a format that this version cannot read. Upgrade it.")
+        if state_dict["source_class"] != type(self.source).__qualname__:
+            return
+        is_news = state_dict["source"] != self.source.state_dict()
+        self.source.load_state_dict(state_dict["source"])
+        self._is_restored = True
+        # Lightning restores after `setup`, whose result depends on the source's state.
+        if is_news and self._is_set_up:
+            self._is_set_up = False
+            self.setup()
 
-def _hold_out(split: Split, fraction: float, generator: torch.Generator) -> tuple[Split, Split]:
-    order = torch.randperm(len(split), generator=generator)
-    held = int(fraction * len(split))
-    return split.select(order[held:]), split.select(order[:held])
+    def _predicts_new_samples(self, stage: str | None) -> bool:
+        return stage == "predict" and self.predict_path is not None
+
+    def _download(self) -> None:
+        self.source.download()
+        if self.test_source is not None:
+            self.test_source.download()
+
+    def _divide(self, data: SourceData) -> tuple[Split, Split, Split]:
+        train, val, test = data.train, data.val, data.test
+        self._is_balanced = is_balanced(train.targets.bincount(minlength=self.num_classes))
+        if test is None:
+            train, test = hold_out(train, self.test_fraction, _TEST_SEED)
+        if val is None:
+            train, val = hold_out(train, self.val_fraction, self.seed, same_per_class=self._is_balanced)
+        train = self.select_training(train)
+        require_every_class(train, self.class_names)
+        return train, val, test
+
+    def _transfer(self, second: Source, data: SourceData) -> tuple[Split, list[str] | None]:
+        is_table = data.train[0][0].ndim == 1
+        if is_table and (encoders := self.source.state_dict()):
+            if type(second) is not type(self.source):
+                raise ValueError(
+                    f"`test_source` is a {type(second).__name__}, which cannot encode its rows as the training "
+                    f"{type(self.source).__name__} does. Use the same class for both."
+                )
+            second.load_state_dict(encoders)
+        theirs = checked_data(second, for_training=False)
+        second.fit(theirs.train)
+        return transfer_split(theirs, data, self.test_names or {})
+
+    def _declare_facts(self) -> None:
+        targets, groups = self.train_set.targets, self.train_set.groups
+        self.input_shape = tuple(self.train_set[0][0].shape)
+        self.class_counts = targets.bincount(minlength=self.num_classes)
+        self.num_groups = self.group_class_counts = None
+        if groups is not None and self.group_names is not None:
+            self.num_groups = len(self.group_names)
+            cells = (groups * self.num_classes + targets).bincount(minlength=self.num_groups * self.num_classes)
+            self.group_class_counts = cells.view(self.num_groups, self.num_classes)
+
+    def _check_training_options(self) -> None:
+        if self.mixing is not None and len(self.input_shape) != 3:
+            raise ValueError(f"`mixing` needs images, and the samples have shape {self.input_shape}. Leave it out.")
+        if self.sampling != "shuffle":
+            BalancedSampler(self.train_set, self.sampling)
+        if (shape := tuple(self._augmented()[0][0].shape)) != self.input_shape:
+            raise ValueError(
+                f"`augmentation` makes samples of shape {shape}, but other samples have {self.input_shape}. "
+                "Change the source's `size`, or give an `eval_transform` that ends at the same shape."
+            )
+
+    def _augmented(self) -> Split:
+        if self._own_augmentation is not None:
+            plain = self.train_set if self._eval_transform is None else self._before_eval_transform
+            return plain.transformed(self._own_augmentation)
+        if self.augmentation and len(self.input_shape) == 3:
+            return self.train_set.transformed(CropAndFlip(flip=self.source.mirror_keeps_label))
+        return self.train_set
+
+    def _test_samples(self) -> Split:
+        if not len(self.test_set):
+            raise ValueError("There are no test samples. Set `test_fraction` above 0, or give a `test_source`.")
+        return self.test_set
+
+    def _loader(self, split: Split, *, shuffle: bool = False, **options: Any) -> DataLoader:
+        on_cuda = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
+        defaults: dict[str, Any] = {
+            "batch_size": self.eval_batch_size or self.batch_size,
+            "collate_fn": collate_stacked,
+            "num_workers": self.num_workers,
+            "persistent_workers": self.persistent_workers and self.num_workers > 0,
+            "pin_memory": on_cuda if self.pin_memory is None else self.pin_memory,
+            "worker_init_fn": partial(seed_worker, rank()),
+        }
+        return DataLoader(split, shuffle=shuffle, **{**defaults, **options})

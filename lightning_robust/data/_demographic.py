@@ -4,4 +4,23 @@ from lightning_robust.data._base import SourceDataModule
 
 
 class DemographicDataModule(SourceDataModule):
-    """Batches of ``(inputs, target, group)``."""
+    """Batches of ``(inputs, target, group)``, from a source in which every group has training samples.
+
+    Takes the arguments of :class:`SourceDataModule`.
+    """
+
+    def _declare_facts(self) -> None:
+        super()._declare_facts()
+        for source, split in ((self.source, self.train_set), (self.test_source or self.source, self.test_set)):
+            if split.groups is None:
+                raise ValueError(
+                    f"{type(source).__name__} has no groups, which DemographicDataModule needs. Give the source a "
+                    "`group`, use Table with a column of groups, or use SourceDataModule."
+                )
+        assert self.group_names is not None and self.group_class_counts is not None
+        sizes = self.group_class_counts.sum(1).tolist()
+        if empty := [name for name, size in zip(self.group_names, sizes, strict=True) if not size]:
+            raise ValueError(
+                f"The groups {empty[:12]} have no training samples. Add samples for them, or choose fewer or "
+                "coarser groups."
+            )
