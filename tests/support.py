@@ -57,6 +57,12 @@ def flat_weights(model):
     return torch.cat([weight.detach().flatten() for weight in model.parameters()])
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def run_on_ranks(function, *args, ranks=2, timeout=240):
     """Call a module-level `function(*args)` in `ranks` processes, as torchrun would, and return their results.
 
@@ -65,9 +71,7 @@ def run_on_ranks(function, *args, ranks=2, timeout=240):
     # Forking saves the imports, but a process that has used CUDA cannot fork.
     can_fork = sys.platform == "linux" and not torch.cuda.is_available()
     context = multiprocessing.get_context("fork" if can_fork else "spawn")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     pipes = [context.Pipe(duplex=False) for _ in range(ranks)]
     processes = [
         context.Process(target=_run_rank, args=(function, args, rank, ranks, port, Path.cwd(), sender))
@@ -83,7 +87,10 @@ def run_on_ranks(function, *args, ranks=2, timeout=240):
             ready = multiprocessing.connection.wait(list(waiting), timeout)
             assert ready, f"ranks {list(waiting.values())} hang"
             for receiver in ready:
-                failure, result = torch.load(io.BytesIO(receiver.recv_bytes()), weights_only=False)
+                try:
+                    failure, result = torch.load(io.BytesIO(receiver.recv_bytes()), weights_only=False)
+                except EOFError:
+                    failure = f"rank {waiting[receiver]} died"
                 assert failure is None, failure
                 results[waiting.pop(receiver)] = result
     finally:

@@ -8,6 +8,7 @@ from lightning_robust.data.sources._cifar import CIFAR10, CIFAR100
 from lightning_robust.data.sources._digits import Digits
 from lightning_robust.data.sources._dutch import Dutch
 from lightning_robust.data.sources._fairface import FairFace
+from lightning_robust.data.sources._features import FrozenFeatures
 from lightning_robust.data.sources._folder import ImageFolder
 from lightning_robust.data.sources._images import ImageFiles
 from lightning_robust.data.sources._lfw import LFW
@@ -30,6 +31,7 @@ __all__ = [
     "Dutch",
     "FairFace",
     "FashionMNIST",
+    "FrozenFeatures",
     "INaturalist2018",
     "ImageFiles",
     "ImageFolder",

@@ -1,0 +1,91 @@
+"""Another source's images as the features of a frozen pretrained network."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_robust._checks import whole_number
+from lightning_robust._passes import forked_rng
+from lightning_robust.data.sources._base import Source, SourceData
+from lightning_robust.data.sources._split import Split
+from lightning_robust.models import build_model, forward_with_features
+from lightning_robust.models._build import check_model_name
+
+_IMAGES_PER_PASS = 64
+
+
+class FrozenFeatures(Source):
+    """Each image of `source` as the vector that a pretrained timm network gives its head.
+
+    A sample's features are computed when first needed and then kept in memory, so every epoch after the first
+    costs a lookup. `freeze_backbone=True` trains the same head with augmentation, at the backbone's full cost.
+    Leave `num_workers` at 0: workers would each compute the features again.
+
+    Args:
+        source: A source of images.
+        model: The timm name.
+        input_size: Resize images to this side; by default, the size that the network was trained at.
+        device: Where the network runs.
+    """
+
+    def __init__(
+        self, source: Source, *, model: str = "resnet18", input_size: int | None = None, device: str = "cpu"
+    ) -> None:
+        check_model_name(model, pretrained=True)
+        self.source, self.model, self.device = source, model, device
+        self.input_size = None if input_size is None else whole_number("input_size", input_size)
+        self._network: nn.Module | None = None
+
+    def download(self) -> None:
+        self.source.download()
+
+    def load(self) -> SourceData:
+        data = self.source.load()
+        val, test = (None if split is None else self._encoded(split) for split in (data.val, data.test))
+        return replace(data, train=self._encoded(data.train), val=val, test=test)
+
+    def load_unlabelled(self, path: Path) -> Split:
+        return self._encoded(self.source.load_unlabelled(path))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.source.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.source.load_state_dict(state)
+
+    def _encoded(self, images: Split) -> Split:
+        return Split(_Features(self, images), images.targets, images.groups, images.units, names=images.sample_names())
+
+    def _encode(self, images: Tensor) -> Tensor:
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(torch.device(self.device).type, enabled=False),
+        ):
+            if self._network is None:
+                with forked_rng(torch.device("cpu")):
+                    network = build_model(self.model, images.shape[1:], 2, pretrained=True, input_size=self.input_size)
+                self._network = network.eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            return forward_with_features(self._network, images.to(self.device))[1].cpu()
+
+
+class _Features:
+    def __init__(self, source: FrozenFeatures, images: Split) -> None:
+        self._source, self._images = source, images
+        self._known: dict[int, Tensor] = {}
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        wanted = rows.tolist()
+        missing = sorted(set(wanted) - self._known.keys())
+        for start in range(0, len(missing), _IMAGES_PER_PASS):
+            chunk = missing[start : start + _IMAGES_PER_PASS]
+            self._known.update(
+                zip(chunk, self._source._encode(self._images.batch(torch.tensor(chunk))[0]), strict=True)
+            )
+        return torch.stack([self._known[row] for row in wanted])
