@@ -19,8 +19,8 @@ _COLUMNS = (
     *("age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation", "relationship"),
     *("race", "sex", "capital-gain", "capital-loss", "hours-per-week", "native-country", "income"),
 )
-# The test file ends each label with a full stop.
-_INCOMES = {"<=50K": "<=50K", ">50K": ">50K", "<=50K.": "<=50K", ">50K.": ">50K"}
+# The full stop that ends each label of the test file is among the differences that values ignore.
+_INCOMES = {"<=50K": "<=50K", ">50K": ">50K"}
 
 
 class Adult(FeatureSource):

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_robust.data.sources._column_source import find_file
 from lightning_robust.data.sources._feature_source import FeatureSource
-from lightning_robust.data.sources._sheet import Origin, Sheet
+from lightning_robust.data.sources._sheet import Origin, Sheet, column_key
 from lightning_robust.data.sources._table_files import read_table
 from lightning_robust.data.sources._text_files import check_file, check_length, collect, delimited_records, opened
 
@@ -52,7 +52,11 @@ class Dutch(FeatureSource):
     def _read(self) -> Sheet:
         root = Path(self.root).expanduser()
         path = root if root.is_file() else find_file(root, _FILES, "Dutch", _LAYOUT)
-        return self._read_file(path, self._expected_columns())
+        sheet = self._read_file(path, self._expected_columns())
+        for column in self._feature_columns(sheet):
+            if column_key(column) not in _MEANINGS:
+                sheet.numbers(column, "Correct it to one of the census's codes, or list the column in `ignore`.")
+        return sheet
 
     def _read_file(self, path: str | Path, expected: Sequence[str]) -> Sheet:
         path = Path(path).expanduser()

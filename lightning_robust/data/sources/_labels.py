@@ -137,8 +137,7 @@ def _values(sheet: Sheet, column: str, kind: str, *, name_column: bool) -> Categ
         spellings.setdefault(sheet.value_key(text), set()).add(" ".join(text.split()))
     if merged := [" = ".join(sorted(same)) for key, same in spellings.items() if len(same) > 1 and key != key.upper()]:
         warnings.warn(
-            f"In {sheet.path}, values of {column!r} that differ only in letter case count as one: "
-            f"{listing(merged, 5)}.",
+            f"In {sheet.path}, these spellings of {column!r} count as one: {listing(merged, 5)}.",
             stacklevel=2,
         )
     says_little = any(re.fullmatch(r"[-\d.,]+|yes|no|true|false|y|n", name, re.IGNORECASE) for name in names)

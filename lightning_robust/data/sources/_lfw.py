@@ -46,7 +46,7 @@ class LFW(AnnotatedImages):
         super().__init__(root, target=target, group=group, size=size, **kwargs)
 
     def _read(self) -> Sheet:
-        sheet = read_table(self._find("lfw_attributes.txt"), _KEYS)
+        sheet = read_table(self._find("lfw_attributes.txt"), _KEYS, header_is_comment=True)
         sheet = replace(sheet, flags=frozenset(sheet.columns) - set(map(sheet.find, _KEYS)))
         if not sheet.has("Male"):
             return sheet

@@ -19,6 +19,9 @@ from lightning_robust.data.sources._numbers import evident_mark, is_ambiguous, t
 MISSING_VALUES = ("?", "NA", "N/A", "#N/A", "NaN", "null")
 BLANKS = " \t\r\n\x1a\u00a0\u2007\u2009\u200b\u202f\u3000\ufeff"
 
+# Longer decimals could be thousands, and longer whole parts ids that a float would round.
+_FRACTION = re.compile(r"-?\d{1,13}[.,]\d\d?|-?\d[.,]\d{1,14}[eE][-+]?0?\d")
+
 
 def column_key(name: str) -> str:
     """What two spellings of one column's name have in common.
@@ -26,7 +29,7 @@ def column_key(name: str) -> str:
     >>> column_key(" Blond_Hair") == column_key("blond hair")
     True
     """
-    return re.sub(r"[\s_.-]+", " ", unicodedata.normalize("NFC", name.strip(BLANKS)).casefold())
+    return re.sub(r"[\s_.-]+", " ", unicodedata.normalize("NFKC", name.strip(BLANKS)).casefold())
 
 
 def listing(names: Iterable[str], most: int = 100) -> str:
@@ -183,10 +186,11 @@ class Sheet:
         return "" if value is None else str(value).strip(BLANKS)[:80]
 
     def value_key(self, text: str) -> str:
-        """What two spellings of one value have in common, such as ``1`` and ``1.0``, or ``Male`` and ``MALE``."""
-        if number := re.fullmatch(r"(-?\d+)[.,](\d{1,2})", text):
-            return f"{number[1]}.{number[2]}".rstrip("0").rstrip(".")
-        text = " ".join(unicodedata.normalize("NFC", text).split())
+        """What two spellings of one value have in common, such as ``1`` and ``1.0``, or ``Male`` and ``male.``."""
+        text = " ".join(unicodedata.normalize("NFKC", text).replace("−", "-").split())
+        if _FRACTION.fullmatch(text):
+            return f"{float(text.replace(',', '.')) + 0:.15g}"
+        text = text[:-1] if text[-1:] == "." and text[-2:-1].isalpha() else text
         return text if self.match_case else text.casefold()
 
     def categories(self, name: str) -> Categories:

@@ -15,7 +15,14 @@ import pyarrow as pa
 
 from lightning_robust.data.sources import _text_files
 from lightning_robust.data.sources._sheet import BLANKS, Origin, Sheet, column_key, listing
-from lightning_robust.data.sources._text_files import Record, check_size, collect, delimited_records, is_blank
+from lightning_robust.data.sources._text_files import (
+    MAX_COLUMNS,
+    Record,
+    check_size,
+    collect,
+    delimited_records,
+    is_blank,
+)
 
 MAX_WORKBOOK_BYTES = 2_000_000_000
 #: The header must be among this many of the first rows that are not empty.
@@ -26,12 +33,12 @@ _PREVIEW_CHARACTERS = 1_000_000
 
 
 class _Header(NamedTuple):
-    """A row that may be the header. Compares by how likely that is."""
+    """The row that is taken for the header. The first three fields rank the separators that could be the file's."""
 
-    expected_names: int
-    rows_alike: int
-    width: int
-    line: int
+    expected_names: int = 0
+    rows_as_long: int = 0
+    width: int = 0
+    line: int = 1
 
 
 def read_table(
@@ -42,6 +49,7 @@ def read_table(
     decimal: str | None = None,
     worksheet: str | None = None,
     default_header: Sequence[str] | None = None,
+    header_is_comment: bool = False,
 ) -> Sheet:
     """Read a table as people save it, or say where and why that fails.
 
@@ -52,6 +60,7 @@ def read_table(
         decimal: The decimal mark, if the user stated it.
         worksheet: Which sheet of a workbook to read.
         default_header: The columns of a published format that has no header. The last may be absent.
+        header_is_comment: Whether a ``#`` that opens the header has no column below it.
     """
     path = Path(path).expanduser()
     _text_files.check_file(path)
@@ -76,11 +85,12 @@ def read_table(
             # In the published formats that have no header, a bar starts a comment.
             lines = ("" if line.lstrip('"').startswith("|") else line for line in text)
             return collect(origin, names, delimited_records(path, lines, delimiter))
-        _check_above_header(origin, previews[delimiter], header)
+        _check_above_header(origin, previews[delimiter], header, keys)
         records = delimited_records(
             path, itertools.islice(text, header.line - 1, None), delimiter, first_line=header.line
         )
-        return collect(origin, _header_cells(records), records)
+        names = next(records, (0, []))[1]
+        return collect(origin, names[1:] if header_is_comment and names[:1] == ["#"] else names, records)
 
 
 def _preview(path: Path, lines: list[str], delimiter: str) -> list[Record]:
@@ -93,38 +103,43 @@ def _preview(path: Path, lines: list[str], delimiter: str) -> list[Record]:
 
 
 def _find_header(records: list[Record], keys: set[str]) -> _Header:
-    """The first row with most of the expected names; without any, the first that is as wide as the table."""
+    """The first row with most of the expected names, among those that are too wide to be a title."""
+    if not records:
+        return _Header()
     lengths = Counter(len(cells) for _, cells in records)
-    best = _Header(0, 0, 0, 1)
+    usual = np.quantile([len(_filled(cells)) for _, cells in records], 0.75)
+    candidates = (
+        _Header(
+            len(keys.intersection(map(column_key, cells[:MAX_COLUMNS]))),
+            lengths[len(cells)] * (len(cells) > 1),
+            len(cells),
+            line,
+        )
+        for line, cells in records
+        if 2 * len(_filled(cells)) > usual
+    )
+    return max(candidates, key=lambda header: header.expected_names)
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip(BLANKS)]
+
+
+def _check_above_header(origin: Origin, records: list[Record], header: _Header, keys: set[str]) -> None:
+    names = _filled(dict(records).get(header.line, []))
     for line, cells in records:
-        filled = [cell for cell in cells if cell.strip(BLANKS)]
-        found = keys.intersection(map(column_key, filled[: _text_files.MAX_COLUMNS]))
-        # A title that happens to be a column's name is alone on its line.
-        alike = lengths[len(cells)] if len(filled) > 1 else 0
-        best = max(best, _Header(len(found), alike, len(filled), line), key=lambda header: header[:3])
-    return best
-
-
-def _header_cells(records: Iterator[Record]) -> list[str]:
-    cells = next(records, (0, []))[1]
-    # A header that is written as a comment starts with a field that has no column.
-    return cells[1:] if cells[:1] == ["#"] and len(cells) > 1 else cells
-
-
-def _check_above_header(origin: Origin, records: list[Record], header: _Header) -> None:
-    for line, cells in records:
-        filled = sum(bool(cell.strip(BLANKS)) for cell in cells)
-        if line >= header.line or filled < 2 or not header.expected_names:
+        filled = _filled(cells)
+        if line >= header.line or len(filled) < 2:
             continue
         place = f"{origin.path}, {origin.position} {line}"
-        if filled >= header.width > 2 and not cells[0].startswith("#"):
+        if len(filled) >= max(3, len(names) - 1):
+            found = listing(name for name in names if column_key(name) in keys)
             raise ValueError(
-                f"{place} looks like a row of the table, but stands above the header in {origin.position} "
-                f"{header.line}. Move the header to the top, or delete what is above it."
+                f"{place} looks like part of the table, but {found or 'the header'} first appears in "
+                f"{origin.position} {header.line}. If that is the header, delete or move what is above it. If "
+                f"{origin.position} {line} is, choose among its columns: {listing(filled)}."
             )
-        warnings.warn(
-            f"Skipped {place}, which stands above the header: {listing(filter(None, cells), 4)}.", stacklevel=2
-        )
+        warnings.warn(f"Skipped {place}, which stands above the header: {listing(filled, 4)}.", stacklevel=2)
 
 
 def _read_parquet(origin: Origin) -> Sheet:
@@ -173,9 +188,9 @@ def _read_workbook(origin: Origin, keys: set[str], wanted: str | None) -> Sheet:
             }
             headers = {title: _find_header(records, keys) for title, records in previews.items()}
             title = _choose_worksheet(path, headers, wanted)
-            _check_above_header(origin, previews[title], headers[title])
+            _check_above_header(origin, previews[title], headers[title], keys)
             records = (record for record in _worksheet_records(sheets[title]) if record[0] >= headers[title].line)
-            return collect(origin, _header_cells(records), records)
+            return collect(origin, next(records)[1], records)
     except (zipfile.BadZipFile, zlib.error, KeyError, SyntaxError, EOFError, OSError) as error:
         raise ValueError(
             f"{path} is a zip archive but no readable xlsx workbook ({error}). Unpack it, or save it as xlsx again."
@@ -183,12 +198,12 @@ def _read_workbook(origin: Origin, keys: set[str], wanted: str | None) -> Sheet:
 
 
 def _choose_worksheet(path: Path, headers: dict[str, _Header], wanted: str | None) -> str:
-    if wanted is not None:
-        titles = [title for title in headers if column_key(title) == column_key(wanted)]
-        if not titles:
-            raise ValueError(f"{path} has no worksheet {wanted!r}. Its worksheets are: {listing(headers)}.")
-        return titles[0]
     filled = {title: header for title, header in headers.items() if header.width}
+    if wanted is not None:
+        titles = [title for title in filled if column_key(title) == column_key(wanted)]
+        if not titles:
+            raise ValueError(f"{path} has no rows in a worksheet {wanted!r}. Choose one of: {listing(filled)}.")
+        return titles[0]
     if not filled:
         raise ValueError(f"{path} is empty. Export the table again.")
     most = max(header.expected_names for header in filled.values())

@@ -75,9 +75,10 @@ def opened(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
         start = raw.read(4096)
     marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
     if not (marked or encoding) and b"\0" in start:
+        line = start.partition(b"\0")[0].count(b"\n") + 1
         raise ValueError(
-            f"{path} is neither a text table, Parquet nor xlsx. Unpack it if it is an archive, save an .xls file "
-            "as .xlsx, or set `encoding` if it is UTF-16 without a byte-order mark."
+            f"{path}, line {line} has a NUL byte, so this is no text table, and it is not Parquet or xlsx. Unpack it "
+            "if it is an archive, save an .xls file as .xlsx, or set `encoding` if it is UTF-16."
         )
     encoding = marked or encoding or "utf-8"
     try:
