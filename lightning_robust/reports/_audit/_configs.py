@@ -13,7 +13,7 @@ from lightning_robust._files import printable, write_text
 from lightning_robust.methods._arguments import NotPlainError, class_path, describe
 from lightning_robust.reports._audit._findings import Finding
 from lightning_robust.reports._audit._remedies import REMEDIES
-from lightning_robust.reports._audit._subject import Subject
+from lightning_robust.reports._subject import Subject
 
 _KEPT_ARGUMENTS = (
     "model",
@@ -75,8 +75,10 @@ class ConfigWriter:
         if subject.is_method:
             stored = subject.module.hparams
             arguments = {
-                name: describe(stored[name]) for name in _KEPT_ARGUMENTS if stored.get(name) not in (None, False)
+                name: describe(stored[name]) for name in _KEPT_ARGUMENTS if stored.get(name)
             }
+            if "scheduler" not in arguments:
+                arguments = {name: value for name, value in arguments.items() if not name.startswith("scheduler")}
             lost = [
                 name for name in subject.module._objects | subject.module._missing_objects if name in _KEPT_ARGUMENTS
             ]

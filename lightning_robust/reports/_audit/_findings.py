@@ -46,17 +46,17 @@ def _classes(tallies: Tallies, population: Population, alpha: float) -> Iterator
     weak = _lagging(classes, classes.others(), alpha / 2)
     if weak:
         index, name = weak[0], quoted(population.class_names[weak[0]])
-        detail = f"It is the worst of {classes.occupied:,} classes by a test that allows for their number."
+        detail = f"The gap allows for having compared {classes.occupied:,} classes."
         if len(weak) > 1:
-            detail = f"{len(weak):,} of {classes.occupied:,} classes lag beyond what chance explains; this one most."
+            detail = f"{len(weak):,} of {classes.occupied:,} classes lag by more than chance explains."
         mistakes = {taken: n for (label, taken), n in tallies.confusions[0].items() if label == index and taken >= 0}
         if mistakes:
             rival = population.class_names[max(mistakes, key=mistakes.__getitem__)]
-            detail += f" It is most often taken for {quoted(rival)}."
+            detail += f" This one is most often taken for {quoted(rival)}."
         if population.class_counts is not None:
             counts = population.class_counts
             detail += f" It has {counts[index]:,} training samples, and the largest class {counts.max():,}."
-        evidence = {name: overall(classes[index]), "Other classes": overall(classes.others()[index])}
+        evidence = {f"Class {name}": overall(classes[index]), "Other classes": overall(classes.others()[index])}
         yield Finding("class", "classes", f"Class {name} is {_gap(evidence)} behind the others", detail, evidence)
     if population.ends is not None:
         head, tail = (classes[end].pooled() for end in population.ends)
@@ -71,7 +71,7 @@ def _groups(tallies: Tallies, population: Population, alpha: float) -> Iterator[
     groups = cells.pooled(1)
     for index in _lagging(groups, groups.others(), alpha / 3):
         name = quoted(population.group_name(index))
-        evidence = {name: overall(groups[index]), "Other groups": overall(groups.others()[index])}
+        evidence = {f"Group {name}": overall(groups[index]), "Other groups": overall(groups.others()[index])}
         detail = f"The gap is on clean data, and allows for having compared {groups.occupied:,} groups."
         yield Finding("group", "groups", f"Group {name} is {_gap(evidence)} behind the rest", detail, evidence)
     for value, members in population.attributes.items():
@@ -118,7 +118,7 @@ def _degradation(tallies: Tallies, population: Population, alpha: float) -> Iter
     if clear:
         name = max(clear, key=lambda name: overall(drops[name]).value)
         drop = overall(drops[name])
-        evidence = {"Accuracy left": overall(tallies.corrupted[name].views(1)[0]), "Lost": drop}
+        evidence = {"Accuracy left": overall(tallies.corrupted[name].views(1)[0]), "Lost, points": drop}
         detail = f"{len(clear)} of the {len(drops)} corruptions tried clearly cost more than {points(LEAST_DROP)}."
         yield Finding(
             "degradation",
@@ -151,7 +151,7 @@ def _attacks(tallies: Tallies, population: Population, alpha: float) -> Iterator
             if _lagging(tail, head, level):
                 evidence = {"Tail answers that survive": overall(tail), "Head answers that survive": overall(head)}
                 title = f"An attack of {budget_text(budget)} hurts the rarest classes most"
-                detail = f"Of the answers that were right, {_gap(evidence)} fewer survive in the tail than in the head."
+                detail = f"Of the answers that were right, the share that survives is {_gap(evidence)} lower there."
                 yield Finding("tail_attack", "attacks", title, detail, evidence, {"budget": budget_text(budget)})
     for budget, sums in survivors.items():
         if overall(sums, level).high < 0.5:

@@ -23,7 +23,7 @@ class Samples:
         # By its methods rather than its class, so that a `pytorch_lightning` DataModule will do too.
         self.datamodule = data if hasattr(data, "test_dataloader") else None
         loader = data if self.datamodule is None else self._set_up(split)
-        is_several = isinstance(loader, Mapping) or (
+        is_several = (isinstance(loader, Mapping) and len(loader) > 0) or (
             isinstance(loader, list | tuple) and len(loader) > 0 and isinstance(loader[0], DataLoader)
         )
         self.loaders = len(loader) if is_several else 1

@@ -152,8 +152,8 @@ def _drift(tallies: Tallies, population: Population) -> Plain:
     is_undefined = any(math.isnan(estimate.value) for estimate in drift)
     return {
         "flip_rate": _paired(overall, tallies.flips.views(1)),
-        "embedding_drift": _unpaired(drift),
-        "note": "Embedding drift needs a last nn.Linear layer with finite, non-zero inputs." if is_undefined else None,
+        "tdi": _unpaired(drift),
+        "note": "TDI needs a last nn.Linear layer with finite, non-zero inputs." if is_undefined else None,
     }
 
 

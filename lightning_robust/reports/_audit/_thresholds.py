@@ -17,14 +17,14 @@ HEADLINES = {
     "worst_class_accuracy": ("Worst class", "classes"),
     "worst_group_accuracy": ("Worst group", "groups"),
     "corrupted_accuracy": ("Under corruption", "corruptions"),
-    "degradation_disparity": ("Degradation disparity Δp", "corruptions"),
+    "degradation_disparity": ("Disparity Δp, points", "corruptions"),
     "robust_accuracy": ("Under attack", "attacks"),
     "balanced_robust_accuracy": ("Balanced, under attack", "attacks"),
     "tail_robust_accuracy": ("Tail, under attack", "attacks"),
     "flip_rate": ("Flipped by faint noise", "drift"),
-    "embedding_drift": ("Embedding drift", "drift"),
+    "tdi": ("Drift, TDI × 1000", "drift"),
 }
-_UNBOUNDED = ("embedding_drift", "epsilon")
+_UNBOUNDED = ("tdi", "epsilon")
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _FORM = re.compile(r"\s*(\w+)((?:\.difference)?(?:\.low|\.high)?)\s*(>=|<=|>|<)\s*(\S+?)\s*(%?)\s*")
 

@@ -19,11 +19,13 @@ def points(value: float) -> str:
 
 
 def value_text(value: float, unit: str) -> str:
-    """A bare number. `unit` is ``percent``, ``points``, ``signed`` (points), ``ratio`` or ``signed ratio``."""
+    """A bare number. `unit` is ``percent``, ``points``, ``signed`` (points), ``ratio`` (‰) or ``signed ratio``."""
     if math.isnan(value):
         return UNDEFINED
     sign = "+" if unit.startswith("signed") and value else ""
-    return (f"{value:{sign}.3g}" if "ratio" in unit else f"{100 * value:{sign}.1f}").replace("-", "−")
+    if "ratio" in unit:
+        return f"{1000 * value:{sign}z.{3 if abs(value) < 1e-3 else 1}f}".replace("-", "−")
+    return f"{100 * value:{sign}z.1f}".replace("-", "−")
 
 
 def figure_text(figure: Mapping[str, Any], unit: str) -> str:
@@ -38,7 +40,7 @@ def interval_text(figure: Mapping[str, Any], unit: str) -> str:
 
 
 def unit_of(metric: str) -> str:
-    return {"embedding_drift": "ratio", "degradation_disparity": "points"}.get(metric, "percent")
+    return {"tdi": "ratio", "degradation_disparity": "points"}.get(metric, "percent")
 
 
 def difference_unit(unit: str) -> str:

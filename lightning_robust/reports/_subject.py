@@ -1,5 +1,6 @@
-"""The model under audit, behind one interface whatever its kind."""
+"""The model to audit or export, behind one interface whatever its kind."""
 
+import copy
 from itertools import chain
 from typing import Any
 
@@ -52,6 +53,11 @@ class Subject(nn.Module):
 
     def describe(self, name: str | None) -> dict[str, Any]:
         return {"name": name or self.title, "parameters": sum(weight.numel() for weight in self.network.parameters())}
+
+    def detached_copy(self) -> Any:
+        """The module in float32, on the CPU and in eval mode, without its Trainer and that one's data."""
+        trainer = getattr(self.module, "_trainer", None)
+        return copy.deepcopy(self.module, {id(trainer): None}).to("cpu", torch.float32).eval()
 
     def unpack(self, batch: Any) -> Batch:
         return (self.module.unpack_batch if self.is_method else unpack_batch)(batch)
