@@ -1,0 +1,9 @@
+# MNIST as published.
+data:
+  class_path: SourceDataModule
+  init_args:
+    source:
+      class_path: MNIST
+      init_args:
+        root: data
+    batch_size: 128
