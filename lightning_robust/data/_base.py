@@ -22,7 +22,8 @@ from lightning_robust.data._validation import check_source, checked_data, requir
 from lightning_robust.data.sources import Digits, Source, SourceData, Split
 from lightning_robust.data.sources._split import collate_stacked
 
-Transform = nn.Module | Callable[[Tensor], Tensor]
+# The list comes first, or jsonargparse takes it for one module when it saves a config, and loses it.
+Transforms = list[nn.Module | Callable[[Tensor], Tensor]] | nn.Module | Callable[[Tensor], Tensor]
 
 _FORMAT_VERSION = 1
 # Not the user's seed: under another seed, a run would otherwise be tested on what it had trained or tuned on.
@@ -75,8 +76,8 @@ class SourceDataModule(LightningDataModule):
         val_fraction: float = 0.1,
         test_fraction: float = 0.2,
         seed: int = 0,
-        augmentation: bool | Transform | list[Transform] | None = True,
-        eval_transform: Transform | list[Transform] | None = None,
+        augmentation: bool | Transforms | None = True,
+        eval_transform: Transforms | None = None,
         mixing: Literal["mixup", "cutmix", "both"] | None = None,
         mixing_alpha: float = 1.0,
         sampling: Literal["shuffle", "class_balanced", "group_balanced", "group_class_balanced"] = "shuffle",

@@ -112,7 +112,7 @@ def test_any_transform_replaces_the_standard_one(augmentation):
     assert dataset.batch(torch.zeros(0, dtype=torch.long))[0].shape == (0, 3, 16, 16)
 
 
-def test_transforms_come_from_yaml():
+def test_transforms_come_from_yaml_and_survive_saving_it():
     parser = ArgumentParser(exit_on_error=False)
     parser.add_subclass_arguments(SourceDataModule, "data")
     config = """
@@ -125,7 +125,8 @@ def test_transforms_come_from_yaml():
           - class_path: torchvision.transforms.v2.RandomHorizontalFlip
         eval_transform: {class_path: torchvision.transforms.v2.CenterCrop, init_args: {size: 6}}
     """
-    data = ready(parser.instantiate(parser.parse_string(config)).data)
+    saved = parser.dump(parser.parse_string(config))
+    data = ready(parser.instantiate(parser.parse_string(saved)).data)
     assert data.input_shape == data.train_dataloader().dataset[0][0].shape == data.test_set[0][0].shape == (1, 6, 6)
 
 
