@@ -1,0 +1,35 @@
+"""Reading the training set once, in order, as the clean reference of Δp."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+
+from lightning_robust._distributed import rank, world_size
+from lightning_robust.batch import Batch, unpack_batch
+
+
+def indexed_samples(loader: Any, purpose: str) -> Dataset:
+    """What `loader` draws from, each sample once and in a fixed order."""
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or not loader.batch_sampler:
+        raise ValueError(f"{purpose} needs one DataLoader that batches a dataset with a length. Provide one.")
+    rows = getattr(loader.sampler, "indices", None)
+    return loader.dataset if rows is None else Subset(loader.dataset, rows)
+
+
+def training_batches(module: LightningModule) -> Iterator[Batch]:
+    """This rank's share of the training set, on the module's device, with no sample repeated or dropped."""
+    trainer: Any = module.trainer
+    data = trainer.datamodule
+    if data is not None:
+        # This library's DataModules can leave out augmentation and resampling.
+        loader = getattr(data, "plain_train_dataloader", data.train_dataloader)()
+    elif (loader := trainer.train_dataloader) is None:
+        raise ValueError("`reference='train'` needs the training set. Pass a DataModule, or use `reference='test'`.")
+    samples: Any = indexed_samples(loader, "`reference='train'`")
+    share = Subset(samples, range(rank(), len(samples), world_size()))
+    for batch in DataLoader(share, loader.batch_size or 64, collate_fn=loader.collate_fn, num_workers=loader.num_workers):
+        batch = (module if data is None else data).on_before_batch_transfer(batch, 0)
+        batch = trainer.strategy.batch_to_device(trainer.precision_plugin.convert_input(batch))
+        yield getattr(module, "unpack_batch", unpack_batch)(batch)

@@ -1,0 +1,205 @@
+"""Scoring any classifier on corrupted copies of its clean evaluation batches."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lightning_robust._checks import indices_in_range, number, one_of, whole_number
+from lightning_robust._files import printable
+from lightning_robust._passes import forked_rng
+from lightning_robust.batch import Batch
+from lightning_robust.callbacks._clean_reference import training_batches
+from lightning_robust.callbacks._corruption_report import CorruptionReport
+from lightning_robust.callbacks._evaluation import EvaluationCallback
+from lightning_robust.callbacks._records import Columns, Records
+from lightning_robust.corruptions._corrupt import Preset, check_images
+from lightning_robust.corruptions._suite import DEFAULT_CORRUPTIONS, Suite
+from lightning_robust.metrics._degradation import MOST_RESAMPLES, disparity_intervals, mean_corruption_error
+from lightning_robust.metrics._group_scores import BASE_METRICS, BaseMetric, Outcomes, group_scores, outcome_values
+from lightning_robust.metrics._tally import nanmin
+
+
+class CorruptionEvaluation(EvaluationCallback):
+    """Scores a module whose `forward` maps pixels in [0, 1] to logits under every corruption and severity.
+
+    Each clean batch of the first dataloader is corrupted on its device, so nothing but a few outcomes per sample
+    is kept. Logs `corrupted_accuracy`, `worst_group_corrupted_accuracy` and `degradation_disparity`, each a mean
+    over corruptions and severities. The full table is in ``reports["val"]`` and ``reports["test"]``.
+
+    Args:
+        corruptions: Names from `corruptions.CORRUPTIONS`, or ``all``, or ``common`` for the first 15.
+        severities: From 1 to 5; all five by default.
+        group_severities: Instead, one severity per group, by name or in order. 0 leaves a group clean.
+        preset: The table of severities, as in `corruptions.corrupt`.
+        seed: With a sample's position in the dataloader, decides its corruption.
+        metric: The score whose drops Δp compares.
+        reference: Measure drops from the same samples when clean (``test``) or from the clean training set.
+        baseline_errors: A baseline model's error rate per corruption, to also log `mean_corruption_error`.
+        during_fit: Also run in the validation of `fit`, at one forward pass per corruption and severity.
+        resamples: Bootstrap resamples for the intervals of Δp in `validate` and `test`; 0 for no intervals.
+        write_table: After `validate` and `test`, write the table to the logger's folder as CSV and JSON.
+    """
+
+    def __init__(
+        self,
+        corruptions: str | Sequence[str] = DEFAULT_CORRUPTIONS,
+        severities: int | Sequence[int] | None = None,
+        *,
+        group_severities: dict[str, int] | list[int] | None = None,
+        preset: Preset = "auto",
+        seed: int = 0,
+        metric: BaseMetric = "accuracy",
+        reference: Literal["test", "train"] = "test",
+        baseline_errors: dict[str, float] | None = None,
+        during_fit: bool = True,
+        resamples: int = 1000,
+        write_table: bool = True,
+    ) -> None:
+        super().__init__()
+        self._suite = Suite(corruptions, severities, group_severities, preset, seed)
+        self.metric = one_of("metric", metric, BASE_METRICS)
+        self.reference = one_of("reference", reference, ("test", "train"))
+        self.resamples = whole_number("resamples", resamples, at_least=0 if resamples == 0 else 2, at_most=MOST_RESAMPLES)
+        self.during_fit, self.write_table = during_fit, write_table
+        self.reports: dict[str, CorruptionReport] = {}
+        self._baseline = None if baseline_errors is None else _baseline_errors(baseline_errors, self._suite.corruptions)
+        self._group_names: list[str] = []
+        self._origin = ""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "predict":
+            return
+        if type(pl_module).forward is LightningModule.forward:
+            raise TypeError(
+                f"{type(pl_module).__name__} has no `forward`, which CorruptionEvaluation calls on corrupted images. "
+                "Define one that maps pixels to logits."
+            )
+        if self.reference == "train" and getattr(pl_module, "_private", False):
+            raise ValueError("`reference='train'` would release scores of the private records. Use `reference='test'`.")
+        self._name_groups(getattr(trainer, "datamodule", None))
+
+    def runs_in(self, trainer: Trainer, stage: str, dataloader_idx: int) -> bool:
+        if self._suite.is_released and stage != "test":
+            return False
+        return dataloader_idx == 0 and (self.during_fit or trainer.state.fn != "fit")
+
+    def measure(self, module: LightningModule, batch: Batch, positions: Tensor, stage: str) -> Columns:
+        check_images(batch.inputs)
+        self._origin = self._suite.origin(batch.inputs.shape)
+        columns = self._clean_columns(module, batch)
+        hits, outcomes = [], []
+        for name in self._suite.corruptions:
+            for level in self._suite.levels:
+                logits = _logits(module, self._suite.images(batch, positions, name, level))
+                hits.append(outcome_values(logits, columns["target"], "accuracy"))
+                outcomes.append(outcome_values(logits, columns["target"], "auroc") if self.metric == "auroc" else hits[-1])
+        return {**columns, "hits": torch.stack(hits, 1), "corrupted": torch.stack(outcomes, 1), "position": positions}
+
+    def summarise(self, module: LightningModule, columns: Columns, stage: str) -> Mapping[str, Tensor | float]:
+        # In the dataset's order, the bootstrap draws the same resamples on any number of ranks.
+        order = columns["position"].argsort()
+        columns = {name: values[order] for name, values in columns.items()}
+        trainer = module.trainer
+        uses_training_set = self.reference == "train" and not trainer.sanity_checking
+        reference = self._measure_training_set(module) if uses_training_set else columns
+        names = self._names_of(columns, reference, is_whole=not trainer.sanity_checking)
+        is_final = trainer.state.fn != "fit"
+        report = self.reports[stage] = self._report(columns, reference, names, with_intervals=is_final)
+        prefix = "released_" if self._suite.is_released else ""
+        if is_final and self.write_table and trainer.loggers:
+            folder = trainer.log_dir  # Every rank must ask.
+            if trainer.is_global_zero and folder is not None:
+                report.write(folder, f"{stage}_{prefix}corruptions")
+        by_group = group_scores(_outcomes(columns, "hits"), len(names), "accuracy")[0].mean(0)
+        figures: dict[str, Tensor | float] = {
+            "corrupted_accuracy": report.accuracy.mean(),
+            "worst_group_corrupted_accuracy": nanmin(by_group) if "group" in columns else torch.nan,
+            "degradation_disparity": report.disparity,
+        }
+        if self._baseline is not None:
+            figures["mean_corruption_error"] = mean_corruption_error(1 - report.accuracy, self._baseline)
+        return {prefix + key: value for key, value in figures.items()}
+
+    def _name_groups(self, datamodule: Any) -> None:
+        names = getattr(datamodule, "group_names", None) or range(getattr(datamodule, "num_groups", None) or 0)
+        self._group_names = [str(name) for name in names]
+        self._suite.name_groups(self._group_names)
+
+    def _clean_columns(self, module: LightningModule, batch: Batch) -> Columns:
+        target = batch.target if batch.target.ndim == 1 else batch.target.argmax(1)
+        logits = _logits(module, batch.inputs)
+        indices_in_range("label", target, logits.shape[1])
+        groups = {} if batch.group is None else {"group": batch.group}
+        return {"clean": outcome_values(logits, target, self.metric)[:, None], "target": target, **groups}
+
+    def _measure_training_set(self, module: LightningModule) -> Columns:
+        records = Records()
+        with forked_rng(module.device):
+            for batch in training_batches(module):
+                records.add(0, self._clean_columns(module, batch))
+        return records.gather()[0]
+
+    def _names_of(self, columns: Columns, reference: Columns, *, is_whole: bool) -> list[str]:
+        if "group" not in columns:
+            return ["all"]
+        if "group" not in reference:
+            raise ValueError("The training set has no groups to measure their drops from. Use `reference='test'`.")
+        seen = torch.cat([columns["group"], reference["group"]])
+        count = len(self._group_names) or self._suite.num_groups or int(seen.max()) + 1
+        indices_in_range("group", seen, count)
+        names = self._group_names or [str(index) for index in range(count)]
+        sizes = torch.minimum(*(own["group"].bincount(minlength=count) for own in (columns, reference)))
+        if is_whole and (empty := [name for name, size in zip(names, sizes, strict=True) if not size]):
+            warnings.warn(printable(f"Δp leaves out the groups without samples: {', '.join(empty[:20])}."), stacklevel=2)
+        return names
+
+    def _report(
+        self, columns: Columns, reference: Columns, names: list[str], *, with_intervals: bool
+    ) -> CorruptionReport:
+        clean, corrupted = _outcomes(reference, "clean"), _outcomes(columns, "corrupted")
+        if "group" not in columns:
+            clean = clean._replace(groups=torch.zeros_like(clean.groups))
+        count, grid = len(names), (len(self._suite.corruptions), len(self._suite.levels))
+        intervals = torch.full((corrupted.values.shape[1] + 1, 2), torch.nan)
+        if with_intervals and self.resamples and count > 1:
+            options: Any = {"paired": reference is columns, "resamples": self.resamples, "seed": self._suite.seed}
+            intervals = disparity_intervals(clean, corrupted, count, self.metric, **options)
+        return CorruptionReport(
+            origin=self._origin,
+            metric=self.metric,
+            reference=self.reference,
+            corruptions=self._suite.corruptions,
+            severities=self._suite.severities(count),
+            group_names=tuple(names),
+            sizes=corrupted.groups.bincount(minlength=count),
+            clean_sizes=clean.groups.bincount(minlength=count),
+            clean=group_scores(clean, count, self.metric)[0, 0],
+            corrupted=group_scores(corrupted, count, self.metric).view(*grid, count),
+            accuracy=columns["hits"].float().mean(0).view(grid),
+            intervals=intervals[:-1].view(*grid, 2),
+            interval=intervals[-1],
+        )
+
+
+def _logits(module: LightningModule, images: Tensor) -> Tensor:
+    with module.trainer.precision_plugin.forward_context():
+        output = module(images)
+    logits = getattr(output, "logits", output)
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
+        got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ValueError(f"`forward` returned {got}. Return one logit per class, (batch, classes), also for two.")
+    return logits
+
+
+def _outcomes(columns: Columns, name: str) -> Outcomes:
+    return Outcomes(columns[name], columns["target"], columns.get("group", torch.zeros_like(columns["target"])))
+
+
+def _baseline_errors(errors: Mapping[str, float], corruptions: Sequence[str]) -> list[float]:
+    if missing := [name for name in corruptions if name not in errors]:
+        raise ValueError(f"`baseline_errors` lacks {', '.join(missing)}. Give an error rate for each corruption.")
+    return [number(f"baseline_errors[{name}]", errors[name], at_least=0, at_most=1) for name in corruptions]

@@ -1,0 +1,89 @@
+"""A choice of corruptions and severities, and the images that it makes of a batch."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_robust._checks import indices_in_range, one_of, whole_number
+from lightning_robust._files import printable
+from lightning_robust.batch import Batch
+from lightning_robust.corruptions._corrupt import (
+    PRESETS,
+    SEVERITIES,
+    Preset,
+    corrupt,
+    corruption_names,
+    resolve_preset,
+    severity_levels,
+)
+
+#: FairSAM's protocol: snow, noise and blur.
+DEFAULT_CORRUPTIONS = ("snow", "gaussian_noise", "gaussian_blur")
+
+
+class Suite:
+    """Every corruption at every severity. With a severity per group there is one level, called None."""
+
+    is_released = False
+
+    def __init__(
+        self,
+        corruptions: str | Sequence[str],
+        severities: int | Sequence[int] | None,
+        group_severities: Mapping[str, int] | Sequence[int] | None,
+        preset: Preset,
+        seed: int,
+    ) -> None:
+        if severities is not None and group_severities is not None:
+            raise ValueError("Both `severities` and `group_severities` are given. Leave one out.")
+        one_of("preset", preset, PRESETS)
+        self.preset, self.seed = preset, whole_number("seed", seed, at_least=0)
+        self.corruptions = corruption_names(corruptions)
+        self.levels: Sequence[int | None] = severity_levels(SEVERITIES if severities is None else severities)
+        self._given: dict[str, int] = {}
+        self._by_group: list[int] = []
+        if group_severities is not None:
+            pairs = group_severities.items() if isinstance(group_severities, Mapping) else enumerate(group_severities)
+            self._given = {str(key): whole_number("group_severities", own, at_least=0, at_most=5) for key, own in pairs}
+            if not self._given:
+                raise ValueError("`group_severities` is empty. Give each group a severity from 0 (clean) to 5.")
+            self.levels = (None,)
+
+    def name_groups(self, names: Sequence[str] | None) -> None:
+        """Match `group_severities` to the data's groups, by name or else by number."""
+        if not self._given:
+            return
+        numbers = [str(index) for index in range(len(names or self._given))]
+        keys = next((keys for keys in (names, numbers) if keys and set(keys) == set(self._given)), None)
+        if keys is None:
+            raise ValueError(
+                printable(f"`group_severities` names {list(self._given)}, but the groups are {list(names or numbers)}. ")
+                + "Give each group a severity from 0 (clean) to 5."
+            )
+        self._by_group = [self._given[key] for key in keys]
+
+    def severities(self, num_groups: int) -> Tensor:
+        """What each group is given at each level, ``(levels, G)``."""
+        return torch.tensor([self._by_group if level is None else [level] * num_groups for level in self.levels])
+
+    @property
+    def num_groups(self) -> int:
+        """How many groups have a severity of their own."""
+        return len(self._by_group)
+
+    def origin(self, shape: Sequence[int]) -> str:
+        return f"generated ({resolve_preset(self.preset, shape)})"
+
+    def images(self, batch: Batch, positions: Tensor, name: str, level: int | None) -> Tensor:
+        """The corrupted inputs of `batch`, whose samples stand at `positions` in their dataset."""
+        if level is not None:
+            return corrupt(batch.inputs, name, level, preset=self.preset, seed=self.seed, indices=positions)
+        if batch.group is None:
+            raise ValueError("`group_severities` is given, but the batches have no groups. Use `severities`.")
+        indices_in_range("group", batch.group, len(self._by_group))
+        result, wanted = batch.inputs.clone(), torch.tensor(self._by_group)[batch.group.cpu()]
+        for severity in set(self._by_group) - {0}:
+            rows = (wanted == severity).nonzero()[:, 0]
+            result[rows] = self.images(batch.select(rows), positions[rows], name, severity)
+        return result

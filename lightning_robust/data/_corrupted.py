@@ -1,0 +1,202 @@
+"""Any DataModule, evaluated under corruption."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Callback, LightningDataModule
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_robust._checks import one_of
+from lightning_robust.batch import unpack_batch
+from lightning_robust.callbacks._clean_reference import indexed_samples
+from lightning_robust.callbacks._corruption import CorruptionEvaluation
+from lightning_robust.corruptions._corrupt import check_shape
+from lightning_robust.corruptions._suite import DEFAULT_CORRUPTIONS, Suite
+from lightning_robust.data._demographic import DemographicDataModule
+from lightning_robust.data._released import ReleasedSuite
+
+_FORWARDED_HOOKS = (
+    "prepare_data",
+    "train_dataloader",
+    "val_dataloader",
+    "test_dataloader",
+    "predict_dataloader",
+    "on_before_batch_transfer",
+    "transfer_batch_to_device",
+    "on_after_batch_transfer",
+    "on_exception",
+    "state_dict",
+    "load_state_dict",
+)
+
+
+class CorruptedDataModule(LightningDataModule):
+    """Trains on the clean data of `datamodule`, and validates and tests on clean and on corrupted images.
+
+    Its dataloaders are the clean ones. It puts a :class:`CorruptionEvaluation`, `evaluation`, on the Trainer of any
+    LightningModule, unless the Trainer has one. `corrupted_dataloader` gives the same images for a loop of your own.
+    Attributes, hooks and checkpointed state are those of `datamodule`.
+
+    Args:
+        datamodule: Any DataModule of images in [0, 1]. By default the digits, with their stand-in groups.
+        corruptions: Names from `corruptions.CORRUPTIONS`, or ``all``, or ``common`` for the first 15.
+        severities: From 1 to 5; all five by default.
+        released: The folder of CIFAR-10-C, CIFAR-100-C or ImageNet-C, to test on instead of generated images.
+            `datamodule` must test on its clean images. The logged keys then start with ``released_``.
+    """
+
+    def __init__(
+        self,
+        datamodule: LightningDataModule | None = None,
+        corruptions: str | Sequence[str] = DEFAULT_CORRUPTIONS,
+        severities: int | Sequence[int] | None = None,
+        *,
+        released: str | Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        datamodule = DemographicDataModule() if datamodule is None else datamodule
+        if not isinstance(datamodule, LightningDataModule) or isinstance(datamodule, CorruptedDataModule):
+            raise TypeError(
+                f"`datamodule` is a {type(datamodule).__module__}.{type(datamodule).__name__}. Pass a "
+                "`lightning.pytorch.LightningDataModule` of clean images."
+            )
+        self.datamodule = datamodule
+        self.evaluation = CorruptionEvaluation(corruptions, severities, **kwargs)
+        if released is not None:
+            self.evaluation._suite = ReleasedSuite(released, self.evaluation._suite)
+        self.prepare_data_per_node = datamodule.prepare_data_per_node
+        self.allow_zero_length_dataloader_with_multiple_devices = (
+            datamodule.allow_zero_length_dataloader_with_multiple_devices
+        )
+        # Lightning skips the hooks that a DataModule does not define, which the bound methods themselves show.
+        for hook in _FORWARDED_HOOKS:
+            if getattr(type(self), hook) is getattr(LightningDataModule, hook):
+                setattr(self, hook, getattr(datamodule, hook))
+
+    def evaluation_callbacks(self) -> list[Callback]:
+        """Those of `datamodule`, and `evaluation`."""
+        return [*getattr(self.datamodule, "evaluation_callbacks", list)(), self.evaluation]
+
+    def setup(self, stage: str | None = None) -> None:
+        inner: Any = self.datamodule
+        needs_training_set = self.evaluation.reference == "train" and stage in ("validate", "test")
+        if needs_training_set:
+            inner.setup(stage="fit")
+        inner.setup(stage=stage)
+        if (shape := getattr(inner, "input_shape", None)) is not None:
+            check_shape(shape)
+        if isinstance(suite := self.evaluation._suite, ReleasedSuite) and stage != "predict":
+            if stage not in (None, "test"):
+                # Missing files should not come to light only after training.
+                inner.setup(stage="test")
+            suite.match(indexed_samples(self._clean_loader("test"), "`released`"))
+        self._attach_callbacks()
+
+    def teardown(self, stage: str) -> None:
+        self.datamodule.teardown(stage=stage)
+        self._detach_callbacks()
+
+    def corrupted_dataloader(
+        self, corruption: str, severity: int | None = None, *, split: Literal["val", "test"] = "test"
+    ) -> DataLoader:
+        """The images that `evaluation` scores, in batches like the clean ones. Call `setup` first.
+
+        Args:
+            corruption: One of this DataModule's corruptions.
+            severity: One of its severities. Leave it out if there is only one, or one per group.
+            split: Which clean dataloader to corrupt.
+        """
+        suite = self.evaluation._suite
+        one_of("corruption", corruption, suite.corruptions)
+        one_of("split", split, ("test",) if suite.is_released else ("val", "test"))
+        level = suite.levels[0] if severity is None and len(suite.levels) == 1 else severity
+        if level not in suite.levels:
+            remedy = "Each group has its own, so leave it out" if None in suite.levels else f"Use one of {suite.levels}"
+            raise ValueError(f"`severity` is {severity!r}. {remedy}.")
+        self.evaluation._name_groups(self)
+        clean = self._clean_loader(split)
+        return DataLoader(
+            _Numbered(indexed_samples(clean, "`corrupted_dataloader`")),
+            clean.batch_size or 64,
+            collate_fn=_CorruptingCollate(clean.collate_fn, suite, corruption, level),
+            num_workers=clean.num_workers,
+            pin_memory=clean.pin_memory,
+        )
+
+    # Standing in for the inner DataModule
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # Lightning files a DataModule's state under `__class__.__qualname__`. With the inner one's name, a
+        # checkpoint written with either of the two restores its state with the other.
+        return type(vars(self).get("datamodule", self))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # The default would rebuild the object from `__class__`.
+        return object.__new__, (type(self),), vars(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "datamodule" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.datamodule, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The Trainer sets `trainer`, and its Tuner `batch_size`.
+        if name in ("trainer", "batch_size") and "datamodule" in vars(self):
+            setattr(self.datamodule, name, value)
+        if name != "batch_size":
+            super().__setattr__(name, value)
+
+    def _clean_loader(self, split: str) -> Any:
+        loaders = self.test_dataloader() if split == "test" else self.val_dataloader()
+        loaders = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
+        return loaders[0] if isinstance(loaders, list | tuple) and loaders else loaders
+
+    def _attach_callbacks(self) -> None:
+        """This library's methods have done so already. Any other module would see clean images alone."""
+        trainer: Any = self.trainer
+        if trainer is None or trainer.datamodule is not self or trainer.state.fn is None:
+            return
+        self._detach_callbacks()
+        for callback in self.evaluation_callbacks():
+            if not any(isinstance(present, type(callback)) for present in trainer.callbacks):
+                callback._attached_by_data = callback._attached_by_module = True  # type: ignore[attr-defined]
+                trainer.callbacks = [callback, *trainer.callbacks]
+
+    def _detach_callbacks(self) -> None:
+        trainer: Any = self.trainer
+        if trainer is not None:
+            trainer.callbacks = [own for own in trainer.callbacks if not getattr(own, "_attached_by_data", False)]
+
+
+class _Numbered(Dataset):
+    """Pairs each sample with its index, from which its corruption is drawn."""
+
+    def __init__(self, samples: Any) -> None:
+        self.samples = samples
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[int, Any]:
+        return index, self.samples[index]
+
+
+@dataclass(frozen=True)
+class _CorruptingCollate:
+    collate: Callable[[list[Any]], Any]
+    suite: Suite
+    corruption: str
+    level: int | None
+
+    def __call__(self, numbered: list[tuple[int, Any]]) -> Any:
+        batch = self.collate([sample for _, sample in numbered])
+        clean, positions = unpack_batch(batch), torch.tensor([index for index, _ in numbered])
+        images = self.suite.images(clean, positions, self.corruption, self.level)
+        if isinstance(batch, Mapping):
+            return {key: images if value is clean.inputs else value for key, value in batch.items()}
+        return images, *batch[1:]
