@@ -29,7 +29,9 @@ def training_batches(module: LightningModule) -> Iterator[Batch]:
         raise ValueError("`reference='train'` needs the training set. Pass a DataModule, or use `reference='test'`.")
     samples: Any = indexed_samples(loader, "`reference='train'`")
     share = Subset(samples, range(rank(), len(samples), world_size()))
-    for batch in DataLoader(share, loader.batch_size or 64, collate_fn=loader.collate_fn, num_workers=loader.num_workers):
+    for batch in DataLoader(
+        share, loader.batch_size or 64, collate_fn=loader.collate_fn, num_workers=loader.num_workers
+    ):
         batch = (module if data is None else data).on_before_batch_transfer(batch, 0)
         batch = trainer.strategy.batch_to_device(trainer.precision_plugin.convert_input(batch))
         yield getattr(module, "unpack_batch", unpack_batch)(batch)

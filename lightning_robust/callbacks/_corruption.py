@@ -63,7 +63,9 @@ class CorruptionEvaluation(EvaluationCallback):
         self._suite = Suite(corruptions, severities, group_severities, preset, seed)
         self.metric = one_of("metric", metric, BASE_METRICS)
         self.reference = one_of("reference", reference, ("test", "train"))
-        self.resamples = whole_number("resamples", resamples, at_least=0 if resamples == 0 else 2, at_most=MOST_RESAMPLES)
+        self.resamples = whole_number(
+            "resamples", resamples, at_least=0 if resamples == 0 else 2, at_most=MOST_RESAMPLES
+        )
         self.during_fit, self.write_table = during_fit, write_table
         self.reports: dict[str, CorruptionReport] = {}
         self._baseline = None if baseline_errors is None else _baseline_errors(baseline_errors, self._suite.corruptions)
@@ -96,7 +98,9 @@ class CorruptionEvaluation(EvaluationCallback):
             for level in self._suite.levels:
                 logits = _logits(module, self._suite.images(batch, positions, name, level))
                 hits.append(outcome_values(logits, columns["target"], "accuracy"))
-                outcomes.append(outcome_values(logits, columns["target"], "auroc") if self.metric == "auroc" else hits[-1])
+                outcomes.append(
+                    outcome_values(logits, columns["target"], "auroc") if self.metric == "auroc" else hits[-1]
+                )
         return {**columns, "hits": torch.stack(hits, 1), "corrupted": torch.stack(outcomes, 1), "position": positions}
 
     def summarise(self, module: LightningModule, columns: Columns, stage: str) -> Mapping[str, Tensor | float]:
@@ -154,7 +158,9 @@ class CorruptionEvaluation(EvaluationCallback):
         names = self._group_names or [str(index) for index in range(count)]
         sizes = torch.minimum(*(own["group"].bincount(minlength=count) for own in (columns, reference)))
         if is_whole and (empty := [name for name, size in zip(names, sizes, strict=True) if not size]):
-            warnings.warn(printable(f"Δp leaves out the groups without samples: {', '.join(empty[:20])}."), stacklevel=2)
+            warnings.warn(
+                printable(f"Δp leaves out the groups without samples: {', '.join(empty[:20])}."), stacklevel=2
+            )
         return names
 
     def _report(

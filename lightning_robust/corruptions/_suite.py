@@ -58,7 +58,9 @@ class Suite:
         keys = next((keys for keys in (names, numbers) if keys and set(keys) == set(self._given)), None)
         if keys is None:
             raise ValueError(
-                printable(f"`group_severities` names {list(self._given)}, but the groups are {list(names or numbers)}. ")
+                printable(
+                    f"`group_severities` names {list(self._given)}, but the groups are {list(names or numbers)}. "
+                )
                 + "Give each group a severity from 0 (clean) to 5."
             )
         self._by_group = [self._given[key] for key in keys]

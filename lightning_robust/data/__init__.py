@@ -2,10 +2,12 @@
 
 from lightning_robust.data import sources
 from lightning_robust.data._base import SourceDataModule
+from lightning_robust.data._corrupted import CorruptedDataModule
 from lightning_robust.data._demographic import DemographicDataModule
 from lightning_robust.data._long_tailed import LongTailedDataModule
 
 __all__ = [
+    "CorruptedDataModule",
     "DemographicDataModule",
     "LongTailedDataModule",
     "SourceDataModule",

@@ -1,5 +1,6 @@
 """Any DataModule, evaluated under corruption."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -164,8 +165,15 @@ class CorruptedDataModule(LightningDataModule):
         self._detach_callbacks()
         for callback in self.evaluation_callbacks():
             if not any(isinstance(present, type(callback)) for present in trainer.callbacks):
-                callback._attached_by_data = callback._attached_by_module = True  # type: ignore[attr-defined]
                 trainer.callbacks = [callback, *trainer.callbacks]
+            if callback in trainer.callbacks:
+                callback._attached_by_data = callback._attached_by_module = True  # type: ignore[attr-defined]
+        if self.evaluation not in trainer.callbacks:
+            warnings.warn(
+                "The Trainer has a CorruptionEvaluation, so the corruptions and options of CorruptedDataModule are "
+                "not used. Keep one of the two.",
+                stacklevel=2,
+            )
 
     def _detach_callbacks(self) -> None:
         trainer: Any = self.trainer

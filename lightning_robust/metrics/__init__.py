@@ -2,6 +2,7 @@
 
 from lightning_robust.metrics import functional
 from lightning_robust.metrics._accuracy import BalancedAccuracy, WorstClassAccuracy, WorstGroupAccuracy
+from lightning_robust.metrics._degradation import CorruptedDegradationDisparity, Degradation
 from lightning_robust.metrics._drift import DirectionalDrift, EmbeddingDrift, TrajectoryDeviationIndex
 from lightning_robust.metrics._geometry import OffManifoldDrift, SmallestClassAngle
 from lightning_robust.metrics._long_tail import ShotAccuracy, WeightedConfusionNorm, WorstClassGap
@@ -12,6 +13,8 @@ __all__ = [
     "AccuracyParity",
     "BalancedAccuracy",
     "BalancedRobustAccuracy",
+    "CorruptedDegradationDisparity",
+    "Degradation",
     "DemographicParity",
     "DirectionalDrift",
     "EmbeddingDrift",

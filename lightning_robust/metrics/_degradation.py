@@ -176,7 +176,9 @@ class CorruptedDegradationDisparity(Metric):
         self.add_state("width", torch.tensor(1), dist_reduce_fx="max")
         self.add_state("unpaired", torch.tensor(0), dist_reduce_fx="sum")
 
-    def update(self, clean_preds: Tensor | None, corrupted_preds: Tensor | None, target: Tensor, groups: Tensor) -> None:
+    def update(
+        self, clean_preds: Tensor | None, corrupted_preds: Tensor | None, target: Tensor, groups: Tensor
+    ) -> None:
         given = (self.clean, clean_preds), (self.corrupted, corrupted_preds)
         sides = [
             (kept, checked_outcomes(preds, target, groups, self.num_groups, self.metric).values[:, 0])
@@ -185,7 +187,9 @@ class CorruptedDegradationDisparity(Metric):
         ]
         if not sides:
             raise ValueError("Both `clean_preds` and `corrupted_preds` are None. Pass at least one.")
-        widths = {values.shape[1] for _, values in sides} | ({int(self.width)} if self.clean or self.corrupted else set())
+        widths = {values.shape[1] for _, values in sides} | (
+            {int(self.width)} if self.clean or self.corrupted else set()
+        )
         if len(widths) > 1:
             raise ValueError("The predictions have different numbers of classes. Pass scores of one shape throughout.")
         for kept, values in sides:
@@ -256,7 +260,9 @@ def disparity_intervals(
         weights = resampled_weights(corrupted, metric, min(step, resamples - done), generator)
         clean_weights = weights if paired else resampled_weights(clean, metric, len(weights), generator)
         errors.append(spread(absolute_drops(clean_weights, weights) - observed))
-    estimate, error = (torch.cat([own, own.nanmean(1, keepdim=True)], 1) for own in (spread(observed), torch.cat(errors)))
+    estimate, error = (
+        torch.cat([own, own.nanmean(1, keepdim=True)], 1) for own in (spread(observed), torch.cat(errors))
+    )
     radius = error.sort(0).values[min(resamples - 1, int(confidence * resamples))]
     return torch.stack([estimate[0] - radius, estimate[0] + radius], 1).clamp(0, 1)
 
