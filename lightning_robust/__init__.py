@@ -22,8 +22,12 @@ _METHODS: list[str] = [
     "MART",
     "MCAT",
     "PMH",
+    "REAT",
+    "RoBal",
     "RobustModule",
     "SAM",
+    "SelfDistillation",
+    "TAET",
     "TRADES",
 ]
 _REPORTS: list[str] = [

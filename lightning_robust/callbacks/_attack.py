@@ -75,11 +75,12 @@ class AttackEvaluation(EvaluationCallback):
                 raise ValueError("Two AttackEvaluation callbacks would log the same keys. Give one a `name`.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Only `fit` can count the training labels. A stream may never end, and private counts are refused.
+        # Only `fit` can count the training labels. A stream may never end, private counts are refused, and
+        # any other failure costs the tail's figure rather than the run.
         facts, dataset = getattr(pl_module, "facts", None), getattr(trainer.train_dataloader, "dataset", None)
         can_count = isinstance(facts, DataFacts) and dataset is not None and not isinstance(dataset, IterableDataset)
         if self.class_counts is None and can_count:
-            with suppress(ValueError):
+            with suppress(ValueError, RuntimeError):
                 _ = facts.class_counts  # type: ignore[union-attr]
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -14,7 +14,11 @@ from lightning_robust.methods.los import LOS
 from lightning_robust.methods.mart import MART
 from lightning_robust.methods.mcat import MCAT
 from lightning_robust.methods.pmh import PMH
+from lightning_robust.methods.reat import REAT
+from lightning_robust.methods.robal import RoBal
 from lightning_robust.methods.sam import SAM
+from lightning_robust.methods.self_distillation import SelfDistillation
+from lightning_robust.methods.taet import TAET
 from lightning_robust.methods.trades import TRADES
 
 __all__ = [
@@ -27,11 +31,15 @@ __all__ = [
     "MART",
     "MCAT",
     "PMH",
+    "REAT",
     "SAM",
+    "TAET",
     "TRADES",
     "AdversarialTraining",
     "ConCutMix",
     "FairSAM",
     "IRMv1",
+    "RoBal",
     "RobustModule",
+    "SelfDistillation",
 ]

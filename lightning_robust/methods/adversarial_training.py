@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from lightning_robust._checks import number
 from lightning_robust._passes import forked_rng, frozen_statistics
@@ -75,8 +76,11 @@ class AdversarialTraining(RobustModule):
     def _evaluation_attack(self) -> PGD:
         return PGD(self.attack.eps, steps=_EVALUATION_STEPS, norm=self.attack.norm, bounds=self.attack.bounds)
 
-    def _attack_loss(self, logits: Tensor, target: Tensor) -> Tensor:
-        return margin(logits, target) if self.attack.loss == "margin" else log_odds_of_error(logits, target)
+    def _attack_loss(self, logits: Tensor, target: Tensor, *, exact: bool = False) -> Tensor:
+        """What `attack` ascends. Unless `exact`, only the direction of each sample's gradient is that loss's."""
+        if self.attack.loss == "margin":
+            return margin(logits, target)
+        return F.cross_entropy(logits, target, reduction="none") if exact else log_odds_of_error(logits, target)
 
     def _ascend(
         self,

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from lightning_robust._checks import number, whole_number
 from lightning_robust._passes import evaluation_mode, forked_rng
 from lightning_robust.attacks._isolation import at_least_fp32, isolated
-from lightning_robust.attacks._objectives import hard_labels, margin
+from lightning_robust.attacks._objectives import hard_labels
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._evaluation import EvaluationCallback
 from lightning_robust.callbacks._records import Columns
@@ -79,14 +78,12 @@ class MCAT(AdversarialTraining):
         is_warming_up = self._trainer is not None and self.trainer.training and self.current_epoch < self.warmup_epochs
         if self.manifold_weight == 0 or is_warming_up or not self.manifolds.is_fitted:
             return super().adversarial_examples(batch)
-        labels, codes = hard_labels(batch.target).clone(), None
+        labels, codes = hard_labels(batch.target), None
 
         def supported_loss(logits: Tensor) -> Tensor:
             nonlocal codes
             distances, codes = self.manifolds.distance(features.pop(), labels, self.search_steps, codes)
-            if self.attack.loss == "margin":
-                return margin(logits, labels) - self.manifold_weight * distances
-            return F.cross_entropy(logits, batch.target, reduction="none") - self.manifold_weight * distances
+            return self._attack_loss(logits, batch.target, exact=True) - self.manifold_weight * distances
 
         with recording_inputs(find_head(self.model, self.head)) as features:
             return self._ascend(batch, supported_loss)
@@ -140,9 +137,20 @@ class MCAT(AdversarialTraining):
                 features, labels = self._memory.gather()
                 self._memory = FeatureMemory()
                 seed_batch(self._run_seed, self.current_epoch, -1, 0, self.device)
-                # With no finite feature the loss is not finite either, and the loop says so.
-                if len(labels):
-                    self.manifolds.fit(features, labels, logits.shape[1], self.generator_steps)
+                self._fit_generators(features, labels, logits.shape[1])
+
+    def _fit_generators(self, features: Tensor, labels: Tensor, num_classes: int) -> None:
+        # With no finite feature the loss is not finite either, and the loop says so.
+        if len(labels) == 0:
+            return
+        self.manifolds.fit(features, labels, num_classes, self.generator_steps)
+        if unseen := (~self.manifolds.is_known).nonzero()[:, 0].tolist():
+            shown = ", ".join(map(str, unseen[:10])) + ", …" * (len(unseen) > 10)
+            warnings.warn(
+                f"This epoch had no training samples of class {shown}, so MCAT has no manifold for it and attacks "
+                "it with ordinary PGD. Add samples, or remove the class.",
+                stacklevel=1,
+            )
 
     def _fits_this_epoch(self) -> bool:
         since_warmup = self.current_epoch + 1 - self.warmup_epochs

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lightning_robust._checks import whole_number
 from lightning_robust.losses._counts import read_counts
+from lightning_robust.metrics._long_tail import shot_masks
 from lightning_robust.metrics._tally import TallyMetric, predicted_labels, rates, tally
 
 
@@ -41,8 +42,7 @@ def tail_robust_accuracy(
 
 def tail_classes(class_counts: Tensor) -> Tensor:
     """A mask ``(K,)`` of the rarest ⌊K/3⌋ classes, and at least one. Among equals the later class is the rarer."""
-    ranks = class_counts.argsort(descending=True, stable=True).argsort()
-    return ranks >= len(class_counts) - max(1, len(class_counts) // 3)
+    return shot_masks(class_counts, by="rank")["few"]
 
 
 class _RobustTallyMetric(TallyMetric):
