@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -51,3 +52,8 @@ def seed_generators(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Enter this with any temporary hook: a graph that torch.compile made earlier would silently skip it."""
+    return torch.compiler.set_stance("force_eager")

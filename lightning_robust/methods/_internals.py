@@ -4,8 +4,9 @@ import time
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
+from torch.optim.swa_utils import AveragedModel
 
 
 def built_by_cli() -> bool:
@@ -39,3 +40,22 @@ def save_if_time_is_up(trainer: Trainer, saver: ModelCheckpoint) -> None:
         if saver.monitor is None or saver.monitor in candidates:
             saver._save_topk_checkpoint(trainer, candidates)
         saver._save_last_checkpoint(trainer, candidates)
+
+
+def average_network_only(callback: WeightAveraging, module: Any) -> None:
+    """Make the callback's copy share everything but the network with `module`, and average that alone."""
+    averaged: Any = callback._average_model
+    copy = averaged.module
+    copy._modules = {name: copy.model if name == "model" else child for name, child in module._modules.items()}
+    copy._buffers, copy._parameters = module._buffers, module._parameters
+    averaged.__class__ = _AveragedNetwork
+
+
+class _AveragedNetwork(AveragedModel):
+    def update_parameters(self, model: Any) -> None:
+        whole: Any = self.module
+        self.module = whole.model
+        try:
+            super().update_parameters(model.model)
+        finally:
+            self.module = whole

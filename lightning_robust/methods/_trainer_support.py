@@ -10,14 +10,14 @@ from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveragi
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_robust._files import replacing
-from lightning_robust.methods._internals import save_if_time_is_up
+from lightning_robust.methods._internals import average_network_only, save_if_time_is_up
 
 
 def support_stock_callbacks(trainer: Any) -> None:
     """Attach what the trainer's present callbacks need, and make its saves atomic."""
-    callbacks = [c for c in trainer.callbacks if not isinstance(c, _SetUpFirst | _SaveOnTime)]
+    callbacks = [c for c in trainer.callbacks if not isinstance(c, _AverageNetworkOnly | _SaveOnTime)]
     if any(isinstance(callback, WeightAveraging | StochasticWeightAveraging) for callback in callbacks):
-        callbacks.insert(0, _SetUpFirst())
+        callbacks.insert(0, _AverageNetworkOnly())
     if any(isinstance(callback, ModelCheckpoint) and callback.every_n_epochs == 0 for callback in callbacks):
         callbacks.append(_SaveOnTime())
     trainer.callbacks = callbacks
@@ -25,11 +25,20 @@ def support_stock_callbacks(trainer: Any) -> None:
         trainer.strategy.checkpoint_io = _AtomicCheckpointIO()
 
 
-class _SetUpFirst(Callback):
-    """Weight averaging copies the module in its own `setup`, which would come before the network is built."""
+class _AverageNetworkOnly(Callback):
+    """Goes before weight averaging, which would copy an unbuilt module and average the method's own state."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         pl_module.setup(stage)
+
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        for callback in trainer.callbacks:
+            if isinstance(callback, WeightAveraging):
+                average_network_only(callback, pl_module)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        # A step may have replaced one of the method's submodules.
+        self.on_train_start(trainer, pl_module)
 
 
 class _SaveOnTime(Callback):

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_robust._passes import uncompiled
+
 
 def find_layer(model: nn.Module, name: str) -> nn.Module:
     """The submodule called `name`. An unknown name is answered with the closest ones."""
@@ -47,7 +49,7 @@ def recording_inputs(layer: nn.Module) -> Iterator[list[Tensor]]:
     def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         seen.append(args[0] if args else next(iter(kwargs.values())))
 
-    with layer.register_forward_pre_hook(record, with_kwargs=True):
+    with layer.register_forward_pre_hook(record, with_kwargs=True), uncompiled():
         yield seen
 
 

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -142,25 +143,29 @@ def test_early_stopping_best_checkpoint_and_loggers(name):
     "averaging", [partial(EMAWeightAveraging, decay=0.5), partial(StochasticWeightAveraging, 0.01, swa_epoch_start=2)]
 )
 def test_weight_averaging(name, averaging):
+    def own_state(module):
+        return {key: value for key, value in module.state_dict().items() if not key.startswith("model.")}
+
     class Latest(Callback):
         def on_train_batch_end(self, trainer, module, *_):
-            self.weights = flat_weights(module.model)
+            self.weights, self.state = flat_weights(module.model), deepcopy(own_state(module))
 
     module = build(name, "mlp", learning_rate=0.01)
     trainer = quiet_trainer(max_epochs=5, callbacks=[averaging(), latest := Latest()])
     trainer.fit(module, loader())
     assert not torch.equal(flat_weights(module.model), latest.weights)
+    assert_close(own_state(module), latest.state, rtol=0, atol=0, equal_nan=True)
     assert trainer.test(module, loader(seed=1), verbose=False)[0]["test/accuracy"] > 0.8
 
 
 @pytest.mark.parametrize("name", [name for name in MAIN if name != "DPSGD"])
 def test_learning_rate_finder(name):
-    module, trainer = build(name, "mlp"), quiet_trainer()
+    module, trainer = build(name, "mlp"), quiet_trainer(max_epochs=4)
     found = Tuner(trainer).lr_find(module, loader(), min_lr=1e-5, max_lr=0.1, num_training=20)
     assert found.results["lr"] == sorted(set(found.results["lr"]))
     trainer.fit(module, loader())
     assert trainer.optimizers[0].param_groups[0]["lr"] == module.learning_rate == found.suggestion()
-    assert trainer.global_step == 6
+    assert trainer.global_step == 24
 
 
 @pytest.mark.parametrize("name", [name for name in MAIN if name != "DPSGD"])
