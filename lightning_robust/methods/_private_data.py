@@ -1,0 +1,151 @@
+"""Putting Poisson sampling in place of the Trainer's data, and checking what happens to a batch on its way."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
+from lightning.pytorch.core.hooks import DataHooks
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+
+from lightning_robust._distributed import gather_objects
+from lightning_robust.batch import Batch
+from lightning_robust.methods._internals import loader_source
+from lightning_robust.privacy._randomness import Randomness
+from lightning_robust.privacy._sampling import PoissonLoader, Records
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_COUPLING_TRIALS = 48
+_COMPARED_LABELS = 64
+
+
+class PoissonFeed:
+    """Stands between a Trainer and the training data that it was given, for one fit."""
+
+    def __init__(self, trainer: Trainer, randomness: Randomness, sample_rate: float | None) -> None:
+        _refuse_settings(trainer)
+        self._trainer, self._randomness, self._sample_rate = trainer, randomness, sample_rate
+        self._given = copy.copy(loader_source(trainer, "fit"))
+        self._parts_seen: set[int] = set()
+        self._label_axes = 1
+        self.take_over()
+
+    def take_over(self) -> None:
+        """Make the Trainer's loop iterate over Poisson batches of the given data.
+
+        Lightning has no public way to do so. It sets both attributes anew in every `fit`, so nothing needs undoing.
+        """
+        trainer = self._trainer
+        self.loader = PoissonLoader(
+            self._given.dataloader(),
+            self._randomness,
+            sample_rate=self._sample_rate,
+            parts=trainer.accumulate_grad_batches,
+            rank=trainer.global_rank,
+            ranks=trainer.world_size,
+            device=trainer.strategy.root_device,
+        )
+        loader_source(trainer, "fit").instance = self.loader
+        trainer.fit_loop._combined_loader = None
+
+    def check(self, module: LightningModule, unpack: Callable[[Any], Batch]) -> Batch:
+        """Refuse batches that mix records, and ranks whose data differ. Returns a batch without rows."""
+        records, trainer = self.loader.dataset, self._trainer
+
+        def deliver(batch: Any) -> Batch:
+            batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+            return unpack(trainer.strategy.batch_to_device(batch))
+
+        if trainer.world_size > 1:
+            Randomness((0,)).seed_everything(module.device)
+            spread = torch.linspace(0, len(records) - 1, min(len(records), _COMPARED_LABELS)).long().tolist()
+            own = (hash(tuple(records.rows.tolist())), self.loader.sampler.sample_rate)
+            seen = gather_objects((*own, unpack(records.read(spread)).target.tolist()))
+            if any(other != seen[0] for other in seen):
+                raise ValueError(
+                    "The ranks hold different training data, so two of them could draw one record in a step. Give "
+                    "every rank the whole dataset in one order, and seed any `random_split` with its own generator."
+                )
+        owners = [owner for owner in (module, trainer.datamodule) if owner is not None]
+        has_hooks = any(
+            getattr(getattr(owner, hook), "__func__", None) is not getattr(DataHooks, hook)
+            for owner in owners
+            for hook in _TRANSFER_HOOKS
+        )
+        if (
+            has_hooks
+            or not records.is_plain
+            or type(module).unpack_batch.__module__ != "lightning_robust.methods._classifier"
+        ):  # type: ignore[attr-defined]
+            _refuse_coupling(records, deliver, module.device)
+        example = deliver(records.read([0, 0]))
+        self._label_axes = example.target.ndim
+        return example.select(slice(0))
+
+    def start_step(self) -> None:
+        self._parts_seen.clear()
+
+    def admit(self, batch: Batch) -> None:
+        """Refuse `batch` unless it is the latest draw, row for row, from a share that this step has not used."""
+        draw = self.loader.claim()
+        if draw is None or draw.part in self._parts_seen:
+            raise ValueError(
+                "This batch is not a fresh Poisson draw, so no ε would hold for it. Let `Trainer.fit` feed the "
+                "module, and keep `accumulate_grad_batches` fixed."
+            )
+        if len(batch.target) != draw.size or batch.target.ndim != self._label_axes:
+            raise ValueError(
+                "A hook added, dropped or mixed records after they were drawn, so clipping cannot bound a record's "
+                "influence. Keep one row and one label per record."
+            )
+        self._parts_seen.add(draw.part)
+
+
+def _refuse_settings(trainer: Trainer) -> None:
+    if not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy):
+        raise ValueError(f"Private training does not support {type(trainer.strategy).__name__}. Use strategy='ddp'.")
+    plugin = trainer.precision_plugin
+    if getattr(plugin, "scaler", None) is not None or plugin.precision in ("16-mixed", "16-true"):
+        raise ValueError(
+            "Private training refuses fp16: loss scaling skips steps on overflow, which reveals records. "
+            "Use precision='bf16-mixed' or '32-true'."
+        )
+    if trainer.overfit_batches:
+        raise ValueError("`overfit_batches` repeats fixed batches, which are not Poisson draws. Leave it out.")
+    if trainer.reload_dataloaders_every_n_epochs:
+        raise ValueError(
+            "`reload_dataloaders_every_n_epochs` could change the records or the sampling rate within a fit. "
+            "Leave it out, and call `fit` again for other data: ε adds up."
+        )
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, LearningRateFinder | BatchSizeFinder):
+            raise ValueError(
+                f"{type(callback).__name__} trains on private records and then forgets those steps. Tune on public "
+                "data or with `reports.private_search`, and limit memory with `max_physical_batch_size`."
+            )
+
+
+def _refuse_coupling(records: Records, deliver: Callable[[Any], Batch], device: torch.device) -> None:
+    """Under one seed, a record must come out the same whichever records stand beside it."""
+    indices = torch.linspace(0, len(records) - 1, 7).long().tolist()
+    samples = records.samples(indices)
+    for trial in range(_COUPLING_TRIALS):
+        place, outcomes = trial % 4, []
+        for chosen in ([1, 2, 3], [4, 5, 6]):
+            chosen.insert(place, 0)
+            Randomness((trial,)).seed_everything(device)
+            batch = deliver(records.read_as_given([indices[i] for i in chosen], [samples[i] for i in chosen]))
+            outcomes.append(batch.select(slice(place, place + 1))[:2] if len(batch.target) == 4 else None)
+        first, second = outcomes
+        if first is None or second is None or not all(map(_same, first, second)):
+            raise ValueError(
+                "A record comes out differently beside other records, or not as one row: the `collate_fn`, a batch "
+                "transform or a batch-transfer hook couples records (as MixUp, or padding to the longest, does) or "
+                "has a generator of its own. Transform each record alone, in the dataset."
+            )
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first.float(), second.float(), atol=1e-6, equal_nan=True)

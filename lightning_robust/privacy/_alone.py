@@ -1,0 +1,60 @@
+"""The general route: each record goes through the network and the criterion alone, which is sound for any of them."""
+
+import warnings
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from lightning_robust.losses._base import CrossEntropyLoss, LossFunction, per_sample_losses
+
+
+def losses_alone(criterion: LossFunction, logits: Tensor, target: Tensor) -> Tensor:
+    """The criterion's losses ``(B,)``, computed so that none can depend on another record."""
+    if type(criterion) is CrossEntropyLoss:
+        return criterion(logits, target)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch.vmap(lambda row, label: criterion(row[None], label[None]).sum())(logits, target)
+    except RuntimeError:
+        return losses_in_turn(criterion, logits, target)
+
+
+def losses_in_turn(criterion: LossFunction, logits: Tensor, target: Tensor) -> Tensor:
+    pairs = zip(logits.split(1), target.split(1), strict=True)
+    return torch.cat([per_sample_losses(criterion, row, label) for row, label in pairs])
+
+
+def gradients_alone(
+    model: nn.Module, criterion: LossFunction, parameters: Mapping[str, Tensor], inputs: Tensor, target: Tensor
+) -> dict[str, Tensor]:
+    """Each record's gradient ``(B, ...)`` for `parameters`: vectorised if torch can, else in a loop."""
+
+    def loss(logits: Tensor, label: Tensor) -> Tensor:
+        # A network that ends in `squeeze()` loses the batch axis of a single record.
+        logits = logits if logits.shape[:1] == (1,) else logits[None]
+        return criterion(logits.to(torch.promote_types(logits.dtype, torch.float32)), label[None]).sum()
+
+    def functional_loss(wanted: dict[str, Tensor], record: Tensor, label: Tensor) -> Tensor:
+        return loss(functional_call(model, wanted, (record[None].clone(),)), label)
+
+    # `functional_call` cannot put the weights back into a layer that is registered under two names.
+    if len(list(model.modules())) == len(list(model.named_modules(remove_duplicate=False))):
+        vectorised = torch.vmap(torch.func.grad(functional_loss), in_dims=(None, 0, 0), randomness="different")
+        try:
+            # torch warns of each operation for which it falls back to a loop of its own.
+            with warnings.catch_warnings(action="ignore"), torch.no_grad():
+                return vectorised({name: value.detach() for name, value in parameters.items()}, inputs, target)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, NotImplementedError):
+            pass
+    rows = {name: value.new_zeros(len(inputs), *value.shape) for name, value in parameters.items()}
+    for index, (record, label) in enumerate(zip(inputs, target, strict=True)):
+        if (value := loss(model(record[None].clone()), label)).requires_grad:
+            grads = torch.autograd.grad(value, list(parameters.values()), allow_unused=True)
+            for row, grad in zip(rows.values(), grads, strict=True):
+                if grad is not None:
+                    row[index] = grad.to_dense()
+    return rows

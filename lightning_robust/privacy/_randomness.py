@@ -1,0 +1,90 @@
+"""Randomness that no seed, checkpoint or output of training reveals.
+
+torch's CPU generator keeps 32 bits of a seed and is not cryptographic, so draws and noise are made from the bytes
+of OpenSSL's generator, which the operating system seeds.
+"""
+
+import math
+import random
+import ssl
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_robust._passes import seed_generators
+
+_BLOCK = 2**16
+# Where the Mersenne Twister's words lie in the state of torch's CPU generator. A test pins this.
+_TWISTER_BYTES, _TWISTER_START, _TWISTER_WORDS = 5056, 24, 624
+
+
+@dataclass(frozen=True)
+class Randomness:
+    """Secret randomness, or a reproducible stream if it has a `key`."""
+
+    key: tuple[int, ...] | None = None
+
+    def at(self, *position: int) -> "Randomness":
+        """An independent stream."""
+        return self if self.key is None else Randomness((*self.key, len(position), *position))
+
+    def words(self, count: int, dtype: torch.dtype = torch.int64) -> Tensor:
+        """Integers whose every bit is uniform."""
+        size = count * dtype.itemsize
+        data = (
+            ssl.RAND_bytes(size) if self.key is None else np.random.default_rng((len(self.key), *self.key)).bytes(size)
+        )
+        return torch.frombuffer(bytearray(data), dtype=dtype)
+
+    def uniform(self, count: int) -> Tensor:
+        """float64 in (0, 1]."""
+        return _unit_interval(self.words(count), torch.float64)
+
+    def add_noise(self, values: Tensor, deviation: Tensor | float) -> None:
+        """Add Gaussian noise to a flat fp32 or fp64 tensor, in place, by the Box–Muller transform."""
+        word = torch.int64 if values.dtype == torch.float64 else torch.int32
+        # Blocks stay in a CPU's cache; an accelerator prefers few, large calls.
+        for index, block in enumerate(values.split(_BLOCK if values.device.type == "cpu" else 256 * _BLOCK)):
+            half = (len(block) + 1) // 2
+            words = self.at(index).words(2 * half, word).to(values.device, non_blocking=True)
+            radius = _unit_interval(words[:half], values.dtype).log_().mul_(-2 * deviation**2).sqrt_()
+            angle = words[half:].to(values.dtype).mul_(math.pi / torch.iinfo(word).max)
+            block[:half].addcmul_(radius, angle.cos())
+            block[half:].addcmul_(radius[: len(block) - half], angle.sin_()[: len(block) - half])
+
+    def poisson_sample(self, size: int, rate: float) -> Tensor:
+        """Sorted indices below `size`, each present independently with probability `rate`."""
+        if rate >= 1:
+            return torch.arange(size)
+        # The gaps between chosen indices are geometric, so the cost follows the batch and not the dataset.
+        count = int(size * rate + 4 * math.sqrt(size * rate)) + 8
+        parts, last = [], -1
+        while last < size - 1:
+            gaps = (self.at(len(parts)).uniform(count).log() / math.log1p(-rate)).clamp(max=size).long() + 1
+            parts.append(last + gaps.cumsum(0))
+            last = int(parts[-1][-1])
+        indices = torch.cat(parts)
+        return indices[indices < size]
+
+    def seed_torch(self, device: torch.device) -> None:
+        """Set torch's global generators on the CPU and on `device` from this stream."""
+        words = self.words(_TWISTER_WORDS + 1)
+        seed_generators(int(words[-1]) % 2**63, device)
+        state = torch.get_rng_state()
+        if len(state) == _TWISTER_BYTES:
+            state[_TWISTER_START:][: 8 * _TWISTER_WORDS] = (words[:-1] & 0xFFFFFFFF).view(torch.uint8)
+            torch.set_rng_state(state)
+
+    def seed_everything(self, device: torch.device) -> None:
+        """Set the global generators of torch, NumPy and Python, which augmentation draws from."""
+        self.at(0).seed_torch(device)
+        words = self.at(1).words(16, torch.int32).numpy().view(np.uint32)
+        np.random.seed(words[:8])
+        random.seed(words[8:].tobytes())
+
+
+def _unit_interval(words: Tensor, dtype: torch.dtype) -> Tensor:
+    largest = torch.iinfo(words.dtype).max
+    return (words & largest).to(dtype).add_(0.5).mul_(1 / (largest + 1))

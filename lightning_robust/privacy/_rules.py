@@ -1,0 +1,224 @@
+"""For each torch function that takes a parameter: per-record gradients from its input and its output's gradient.
+
+Every function here treats the rows of its first axis separately. Whether those rows belong to records, in order,
+is for the caller to establish.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_robust.privacy._forms import Dense, Form, Lookup, Outer
+
+Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How to handle one function.
+
+    Attributes:
+        names: The function's arguments, in order.
+        roles: The arguments that may be parameters.
+        form: From the arguments, a role, the output's gradient and the number of records.
+        applies: Whether the rule holds for these arguments and this role.
+    """
+
+    names: Sequence[str]
+    roles: Sequence[str]
+    form: Callable[[Arguments, str, Tensor, int], Form]
+    applies: Callable[[Arguments, str], bool] = lambda *_: True
+
+
+def _linear(call: Arguments, role: str, grads: Tensor, records: int) -> Form:
+    grads = grads.reshape(records, 1, -1, grads.shape[-1])
+    if role == "bias":
+        return Dense(grads.sum(2) if grads.shape[2] > 1 else grads)
+    fan_in = call["input"].shape[-1]
+    inputs = call["input"].reshape(records, 1, -1, fan_in)
+    return Outer(inputs, grads, lambda rows: rows.to(grads.dtype), fan_in).cheapest()
+
+
+def _convolution(call: Arguments, role: str, grads: Tensor, records: int) -> Form:
+    if role == "bias":
+        return _per_channel(grads, records)
+    weight, groups = call["weight"], call.get("groups", 1)
+    # (B·k, G·P, ...) to (B, G, k·T, P): a record may own k consecutive rows.
+    grads = grads.reshape(records, -1, groups, len(weight) // groups, math.prod(grads.shape[2:]))
+    grads = grads.permute(0, 2, 1, 4, 3).flatten(2, 3)
+    options = {name: call[name] for name in ("stride", "padding", "dilation", "groups") if name in call}
+    patches = partial(_patches, kernel=weight.shape[2:], dtype=grads.dtype, **options)
+    return Outer(call["input"].unflatten(0, (records, -1)), grads, patches, weight[0].numel()).cheapest()
+
+
+def _patches(
+    inputs: Tensor,
+    *,
+    kernel: Sequence[int],
+    dtype: torch.dtype,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """``(B, k, C, ...)`` to ``(B, G, k·T, D)``, through views that hold for any memory format."""
+    axes = len(kernel)
+    stride, dilation = _per_axis(stride, axes), _per_axis(dilation, axes)
+    spans = [step * (size - 1) for step, size in zip(dilation, kernel, strict=True)]
+    if padding == "same":
+        margins = [(span // 2, span - span // 2) for span in spans]
+    else:
+        margins = [(margin, margin) for margin in _per_axis(0 if padding == "valid" else padding, axes)]
+    windows = F.pad(inputs.to(dtype), [side for margin in reversed(margins) for side in margin])
+    for axis in range(axes):
+        windows = windows.unfold(3 + axis, spans[axis] + 1, stride[axis])[..., :: dilation[axis]]
+    windows = windows.unflatten(2, (groups, -1))
+    places, offsets = range(4, 4 + axes), range(4 + axes, 4 + 2 * axes)
+    fan_in = windows.shape[3] * math.prod(kernel)
+    # The copy is quickest with the longer run of neighbours innermost.
+    if windows.shape[places[-1]] > kernel[-1]:
+        return windows.permute(0, 2, 3, *offsets, 1, *places).reshape(len(inputs), groups, fan_in, -1).mT
+    return windows.permute(0, 2, 1, *places, 3, *offsets).reshape(len(inputs), groups, -1, fan_in)
+
+
+def _per_axis(value: int | Sequence[int], axes: int) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * (axes // len(values))
+
+
+def _per_channel(values: Tensor, records: int) -> Form:
+    values = values.sum(tuple(range(2, values.ndim))) if values.ndim > 2 else values
+    return Dense(values.unflatten(0, (records, -1)).sum(1))
+
+
+def _group_norm(call: Arguments, role: str, grads: Tensor, records: int) -> Form:
+    if role == "weight":
+        # Unlike F.group_norm, this accepts a single record with one value per group.
+        grads = torch.group_norm(call["input"].to(grads.dtype), call["groups"], eps=call.get("eps", 1e-5)).mul_(grads)
+    return _per_channel(grads, records)
+
+
+def _fixed_batch_norm(call: Arguments, role: str, grads: Tensor, records: int) -> Form:
+    if role == "weight":
+        inputs, mean, variance = (call[name].to(grads.dtype) for name in ("input", "running_mean", "running_var"))
+        grads = F.batch_norm(inputs, mean, variance, eps=call.get("eps", 1e-5)).mul_(grads)
+    return _per_channel(grads, records)
+
+
+def _layer_norm(call: Arguments, role: str, grads: Tensor, records: int) -> Form:
+    shape = call[role].shape
+    if role == "weight":
+        grads = F.layer_norm(call["input"].to(grads.dtype), shape, eps=call.get("eps", 1e-5)).mul_(grads)
+    return Dense(grads.reshape(records, -1, *shape).sum(1))
+
+
+def _embedding(call: Arguments, _: str, grads: Tensor, records: int) -> Form:
+    rows, width = call["weight"].shape
+    indices, grads = call["input"].reshape(records, -1).long().contiguous(), grads.reshape(records, -1, width)
+    if call.get("padding_idx") is not None:
+        grads = grads.masked_fill((indices == call["padding_idx"] % rows)[..., None], 0)
+    return Lookup(indices, grads, rows)
+
+
+def _broadcast(call: Arguments, role: str, grads: Tensor, records: int) -> Form:
+    shape = (1,) * (grads.ndim - call[role].ndim) + call[role].shape
+    return Dense(grads.unflatten(0, (records, -1)).sum_to_size(records, *shape))
+
+
+def _product(call: Arguments, role: str, grads: Tensor, records: int) -> Form:
+    return _broadcast(call, role, grads * call[_partner(role)], records)
+
+
+def _partner(role: str) -> str:
+    return "other" if role == "input" else "input"
+
+
+def _spans_rows(call: Arguments, role: str) -> bool:
+    """Whether every row of the other operand meets the whole parameter."""
+    parameter, other = call[role], call.get(_partner(role))
+    if len(call) != 2 or not isinstance(other, Tensor) or other.ndim == 0:
+        return False
+    return parameter.ndim < other.ndim or (parameter.ndim == other.ndim and len(parameter) == 1)
+
+
+def _copies_rows(call: Arguments, role: str) -> bool:
+    return call[role].ndim > 0 and len(call[role]) == 1
+
+
+def _by_autograd(function: Callable[..., Tensor], call: Arguments, role: str, grads: Tensor, records: int) -> Form:
+    """The general route for a single call: differentiate it again for each record, vectorised."""
+    fixed = {
+        name: value.to(grads.dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+        for name, value in call.items()
+    }
+
+    def gradient(inputs: Tensor, grad: Tensor) -> Tensor:
+        def run(parameter: Tensor) -> Tensor:
+            arguments = {**fixed, "input": inputs, role: parameter}
+            return function(arguments.pop("input"), **arguments)
+
+        return torch.func.vjp(run, fixed[role])[1](grad)[0]
+
+    return Dense(torch.vmap(gradient)(*(rows.unflatten(0, (records, -1)) for rows in (fixed["input"], grads))))
+
+
+def _is_batched(call: Arguments, _: str) -> bool:
+    return call["input"].ndim == call["weight"].ndim
+
+
+def _keeps_first_axis(call: Arguments, role: str) -> bool:
+    return call["input"].ndim > call[role].ndim
+
+
+def _general(function: Callable[..., Tensor], names: str, applies: Callable[[Arguments, str], bool]) -> Rule:
+    return Rule(names.split(), _AFFINE, partial(_by_autograd, function), applies)
+
+
+_AFFINE = ("weight", "bias")
+_OPERANDS = ("input", "other")
+_SUM = Rule((*_OPERANDS, "alpha"), _OPERANDS, _broadcast, _spans_rows)
+_PRODUCT = Rule(_OPERANDS, _OPERANDS, _product, _spans_rows)
+_CONVOLUTION = Rule(("input", *_AFFINE, "stride", "padding", "dilation", "groups"), _AFFINE, _convolution, _is_batched)
+_TRANSPOSED = "input weight bias stride padding output_padding groups dilation"
+
+RULES: dict[Callable[..., Any], Rule] = {
+    F.linear: Rule(
+        ("input", *_AFFINE), _AFFINE, _linear, lambda call, _: call["input"].ndim >= call["weight"].ndim == 2
+    ),
+    **dict.fromkeys([F.conv1d, F.conv2d, F.conv3d], _CONVOLUTION),
+    F.group_norm: Rule(("input", "groups", *_AFFINE, "eps"), _AFFINE, _group_norm),
+    F.layer_norm: Rule(("input", "normalized_shape", *_AFFINE, "eps"), _AFFINE, _layer_norm, _keeps_first_axis),
+    F.batch_norm: Rule(
+        ("input", "running_mean", "running_var", *_AFFINE, "training", "momentum", "eps"),
+        _AFFINE,
+        _fixed_batch_norm,
+        lambda call, _: not call.get("training"),
+    ),
+    F.embedding: Rule(
+        ("input", "weight", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"),
+        ("weight",),
+        _embedding,
+        lambda call, _: call["input"].ndim > 0 and not call.get("scale_grad_by_freq"),
+    ),
+    # Position embeddings, layer scales and class tokens.
+    **dict.fromkeys([torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__], _SUM),
+    **dict.fromkeys([torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__], _PRODUCT),
+    Tensor.expand: Rule(("input", *(f"size{axis}" for axis in range(8))), ("input",), _broadcast, _copies_rows),
+    **{
+        function: _general(function, _TRANSPOSED, _is_batched)
+        for function in (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+    },
+    F.prelu: _general(F.prelu, "input weight", _keeps_first_axis),
+    F.rms_norm: _general(F.rms_norm, "input normalized_shape weight eps", _keeps_first_axis),
+    F.instance_norm: _general(
+        F.instance_norm,
+        "input running_mean running_var weight bias use_input_stats momentum eps",
+        _keeps_first_axis,
+    ),
+}

@@ -1,0 +1,237 @@
+"""Poisson sampling from the dataset of an ordinary DataLoader."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
+)
+
+from lightning_robust.privacy._randomness import Randomness
+
+_CPU = torch.device("cpu")
+_OWN_DATA = "lightning_robust.data."
+_REMEDY = "Private training draws its own batches: pass one DataLoader(dataset, batch_size) over an indexed dataset."
+
+
+class Records(Dataset):
+    """The records behind a DataLoader, read so that none can affect another.
+
+    Attributes:
+        rows: Each record's index in `dataset`, which is what lies under any `Subset`.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        _refuse_loader(loader)
+        self.dataset, self.collate = loader.dataset, loader.collate_fn
+        self.rows = _sampled_rows(loader)
+        while type(self.dataset) is Subset:
+            self.dataset, self.rows = self.dataset.dataset, torch.as_tensor(self.dataset.indices)[self.rows].long()
+            self.rows = self.rows % max(1, len(self.dataset))
+        if len(self.rows) == 0:
+            raise ValueError("The dataloader is empty. Give it at least one sample.")
+        if len(self.rows.unique()) < len(self.rows):
+            raise ValueError("The training data lists a record twice, which doubles its influence. Drop the repeats.")
+        self._stacks = self.collate is default_collate or _is_own(self.collate)
+        self._reads_batches = self._stacks and _is_own(type(self.dataset)) and hasattr(self.dataset, "__getitems__")
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, request: tuple[int, list[int], Randomness]) -> tuple["Draw", Any]:
+        part, indices, randomness = request
+        # With a known seed, one more record would visibly shift the augmentation of all that follow it.
+        randomness.seed_everything(_CPU)
+        return Draw(part, len(indices)), self.read(indices)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no code of the user's sees more than one record at a time."""
+        return self._stacks and not (self._reads_batches and getattr(self.dataset, "transform", None))
+
+    def read(self, indices: Sequence[int]) -> Any:
+        """A batch in the loader's own format, which has no rows if there are no `indices`."""
+        if not indices:
+            return _without_rows(self.read([0]))
+        rows = self.rows[list(indices)]
+        if self._reads_batches:
+            return self.collate(self.dataset.__getitems__(rows.tolist()))
+        if type(self.dataset) is TensorDataset and self.collate is default_collate:
+            return [column[rows] for column in self.dataset.tensors]
+        samples = self.samples(indices)
+        if self._stacks:
+            return self.collate(samples)
+        return tree_map(_join, *(self.collate([sample]) for sample in samples), is_leaf=_is_column)
+
+    def samples(self, indices: Sequence[int]) -> list[Any]:
+        return [self.dataset[row] for row in self.rows[list(indices)].tolist()]
+
+    def read_as_given(self, indices: Sequence[int], samples: Sequence[Any]) -> Any:
+        """The batch that the user's own loader would make of these records, whose `samples` were read before."""
+        return self.read(indices) if self._reads_batches else self.collate(copy.deepcopy(list(samples)))
+
+
+class Draw(NamedTuple):
+    """Which part of a step a batch is, and how many records it holds. The size is as secret as the draw."""
+
+    part: int
+    size: int
+
+
+class PoissonSampler:
+    """Each step takes each record with probability `sample_rate`.
+
+    A step has `parts` batches on each rank. Every batch draws from a fixed share of the records, so that
+    together they are one Poisson sample, and no rank needs to know another's draws.
+    """
+
+    def __init__(
+        self, records: int, sample_rate: float, randomness: Randomness, *, parts: int, rank: int, ranks: int
+    ) -> None:
+        self.records, self.sample_rate, self.randomness = records, sample_rate, randomness
+        self.parts, self.rank, self.ranks = parts, rank, ranks
+        self.steps_per_epoch = math.ceil(1 / sample_rate - 1e-9)
+        self.epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return self.steps_per_epoch * self.parts
+
+    def __iter__(self) -> Iterator[tuple[int, list[int], Randomness]]:
+        for step in range(self.steps_per_epoch):
+            randomness = self.randomness.at(self.epoch, step)
+            drawn = randomness.at(0).poisson_sample(self.records, self.sample_rate)
+            shares = drawn % (self.parts * self.ranks)
+            for part in range(self.parts):
+                share = part * self.ranks + self.rank
+                yield part, drawn[shares == share].tolist(), randomness.at(1, share)
+
+
+class PoissonLoader:
+    """Yields Poisson batches in the format of `loader`, with its workers. It is no DataLoader, so that Lightning
+    does not swap its sampler."""
+
+    def __init__(
+        self,
+        loader: Any,
+        randomness: Randomness,
+        *,
+        sample_rate: float | None,
+        parts: int,
+        rank: int,
+        ranks: int,
+        device: torch.device,
+    ) -> None:
+        self.dataset = Records(loader)
+        if sample_rate is None:
+            sample_rate = min(1.0, loader.batch_sampler.batch_size * parts * ranks / len(self.dataset))
+        self.sampler = PoissonSampler(len(self.dataset), sample_rate, randomness, parts=parts, rank=rank, ranks=ranks)
+        kept = (
+            "num_workers",
+            "pin_memory",
+            "timeout",
+            "worker_init_fn",
+            "multiprocessing_context",
+            "prefetch_factor",
+            "persistent_workers",
+        )
+        options = {name: getattr(loader, name) for name in kept}
+        self._batches = DataLoader(
+            self.dataset,
+            batch_size=None,
+            sampler=self.sampler,
+            collate_fn=_as_is,
+            generator=torch.Generator(),
+            **options,
+        )
+        self._device = device
+        self._latest: Draw | None = None
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        for position, (draw, batch) in enumerate(self._batches):
+            self._latest = draw
+            # For augmentation in a batch-transfer hook.
+            self.sampler.randomness.at(self.sampler.epoch, position, self.sampler.rank).seed_everything(self._device)
+            yield batch
+
+    def claim(self) -> Draw | None:
+        """The draw behind the latest batch, once."""
+        latest, self._latest = self._latest, None
+        return latest
+
+
+def _refuse_loader(loader: Any) -> None:
+    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
+        raise ValueError(f"The training data is a {type(loader).__name__}, which cannot be Poisson-sampled. {_REMEDY}")
+    if isinstance(loader.dataset, IterableDataset) or not hasattr(loader.dataset, "__len__"):
+        raise ValueError(f"An iterable dataset, or one without a length, cannot be Poisson-sampled. {_REMEDY}")
+    if type(loader.batch_sampler) is not BatchSampler:
+        raise ValueError(f"A DataLoader that does not batch by `batch_size` cannot be Poisson-sampled. {_REMEDY}")
+    if getattr(loader.collate_fn, "couples_records", False):
+        raise ValueError("Mixing couples records, so clipping cannot bound a record's influence. Leave out `mixing`.")
+
+
+def _sampled_rows(loader: Any) -> Tensor:
+    sampler, size = loader.batch_sampler.sampler, len(loader.dataset)
+    if type(sampler) is SubsetRandomSampler:
+        return torch.as_tensor(sampler.indices, dtype=torch.long) % max(1, size)
+    if type(sampler) is DistributedSampler:
+        covers_all = len(sampler.dataset) == size  # type: ignore[arg-type]
+    else:
+        is_plain = type(sampler) in (SequentialSampler, RandomSampler) and not getattr(sampler, "replacement", False)
+        covers_all = is_plain and len(sampler) == len(sampler.data_source) == size
+    if not covers_all:
+        raise ValueError(
+            f"The {type(sampler).__name__} decides how often records come, and Poisson sampling would ignore it. "
+            f"{_REMEDY} Use a Subset to train on some of the records."
+        )
+    return torch.arange(size)
+
+
+def _is_own(code: Any) -> bool:
+    return hasattr(code, "__name__") and getattr(code, "__module__", "").startswith(_OWN_DATA)
+
+
+def _is_column(value: Any) -> bool:
+    """Whether `value` is a list with a plain item per record, such as file names."""
+    return isinstance(value, list | tuple) and not any(isinstance(leaf, Tensor) for leaf in tree_flatten(value)[0])
+
+
+def _join(*parts: Any) -> Any:
+    if not isinstance(parts[0], Tensor):
+        return [item for part in parts for item in part] if _is_column(parts[0]) else parts[0]
+    if parts[0].ndim == 0 or len({part.shape for part in parts}) > 1:
+        raise ValueError(
+            "`collate_fn` gives records different shapes, and padding to a batch's longest record would couple "
+            "them. Pad every record to one fixed size."
+        )
+    return torch.cat(parts)
+
+
+def _without_rows(batch: Any) -> Any:
+    batch = tree_map(lambda value: value[:0] if _is_column(value) else value, batch, is_leaf=_is_column)
+    return tree_map_only(Tensor, lambda rows: rows[:0].clone(), batch)
+
+
+def _as_is(value: Any) -> Any:
+    return value

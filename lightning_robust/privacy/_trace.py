@@ -1,0 +1,134 @@
+"""Book-keeping (Bu et al., 2023): one forward and one backward pass that yield per-record gradients.
+
+A call that has a rule runs on a detached copy of its parameter, so autograd spends nothing on weight gradients.
+That also makes any other use of the parameter visible: autograd then still reaches it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from lightning_robust.privacy._forms import Dense, Form
+from lightning_robust.privacy._rules import RULES, Arguments, Rule
+
+Layout = dict[str, list[tuple[int, ...]]]
+
+_RESHAPES = {Tensor.view, Tensor.reshape, Tensor.unsqueeze, torch.reshape, torch.unsqueeze}
+_READS_VALUES = {
+    *(getattr(Tensor, name) for name in ("__bool__", "__int__", "__float__", "__index__", "__array__")),
+    *(getattr(Tensor, name) for name in ("item", "tolist", "numpy", "equal", "allclose", "nonzero")),
+    *(torch.equal, torch.allclose, torch.nonzero),
+}
+
+
+class Trace(TorchFunctionMode):
+    """Run the network inside this context, then call `backward`.
+
+    Attributes:
+        layout: For each parameter, the output shape per record of every call that used it.
+        unsound: Parameters whose gradient this pass cannot give.
+        forms: The per-record gradients of the others, after `backward`.
+    """
+
+    def __init__(self, parameters: Mapping[str, Tensor], records: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.parameters, self.records, self.dtype = parameters, records, dtype
+        self.layout: Layout = defaultdict(list)
+        self.unsound: set[str] = set()
+        self.forms: dict[str, Form] = {}
+        # The tensors are kept so that their ids are not reused.
+        self._known = {id(parameter): (name, parameter) for name, parameter in parameters.items()}
+        self._anchor = torch.zeros((), requires_grad=True)
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (rule := RULES.get(func)) is not None and len(args) <= len(rule.names):
+            call = {**dict(zip(rule.names, args, strict=False)), **kwargs}
+            names = {
+                role: self._known[id(call[role])][0]
+                for role in rule.roles
+                if id(call.get(role)) in self._known and rule.applies(call, role)
+            }
+            if names and torch.is_grad_enabled():
+                return self._record(func, rule, call, names, len(args))
+        result = func(*args, **kwargs)
+        if func in _RESHAPES and args and id(args[0]) in self._known and result.requires_grad:
+            self._known[id(result)] = (self._known[id(args[0])][0], result)
+        elif func in _READS_VALUES:
+            # Python now holds a value of the batch, so one record may decide the path of the others.
+            self.unsound.update(self.parameters)
+        return result
+
+    def backward(self, outputs: Tensor, grads: Tensor, *, retain_graph: bool = False) -> None:
+        """Propagate `grads`, the gradient at `outputs`."""
+        if outputs.requires_grad:
+            sources = [self._anchor, *self.parameters.values()]
+            reached = torch.autograd.grad(outputs, sources, grads, allow_unused=True, retain_graph=retain_graph)
+            self.unsound.update(
+                name for name, grad in zip(self.parameters, reached[1:], strict=True) if grad is not None
+            )
+
+    def receive(self, rule: Rule, call: Arguments, names: Mapping[str, str], grads: Tensor) -> None:
+        """Take the gradient at one call's output."""
+        grads = grads.to(self.dtype)
+        for role, name in names.items():
+            form = rule.form(call, role, grads, self.records)
+            self.forms[name] = Dense(self.forms[name].dense() + form.dense()) if name in self.forms else form
+
+    def _record(self, func: Any, rule: Rule, call: Arguments, names: Mapping[str, str], positional: int) -> Tensor:
+        call.update({role: call[role].detach() for role in names})
+        values = list(call.values())
+        keywords = dict(list(call.items())[positional:])
+        # An in-place operation on a view takes the view's own node, and its hook, out of the graph.
+        is_folded = func is F.linear and positional > 0 and call["input"].ndim > 2
+        if is_folded:
+            values[0] = values[0].flatten(0, -2)
+            call["input"] = values[0].view(call["input"].shape)
+        output = func(*values[:positional], **keywords)
+        output = output.clone() if output._is_view() else output
+        shape = (*call["input"].shape[:-1], output.shape[-1]) if is_folded else tuple(output.shape)
+        if shape[0] % self.records or output.numel() == 0:
+            self.unsound.update(names.values())
+        else:
+            for name in names.values():
+                self.layout[name].append((shape[0] // self.records, *shape[1:]))
+            output = _Attach.apply(output, self._anchor)
+            kept = {name: value.detach() if isinstance(value, Tensor) else value for name, value in call.items()}
+            output.register_hook(partial(self._on_gradient, rule, kept, _versions(kept), names))
+        return output.view(shape) if is_folded else output
+
+    def _on_gradient(
+        self, rule: Rule, call: Arguments, versions: list[int], names: Mapping[str, str], grads: Tensor | None
+    ) -> None:
+        if _versions(call) != versions:
+            self.unsound.update(names.values())
+        elif grads is not None:
+            self.receive(rule, dict(call), names, grads)
+        self.release(call)
+
+    def release(self, call: Arguments) -> None:
+        """Let go of a call's input as soon as it has been used."""
+        call.clear()
+
+
+class _Attach(torch.autograd.Function):
+    """Makes a tensor depend on the anchor without a copy, so that the backward pass must come by it."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, anchor: Tensor) -> Tensor:
+        ctx.mark_dirty(output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grads: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grads, None
+
+
+def _versions(call: Arguments) -> list[int]:
+    return [value._version for value in call.values() if isinstance(value, Tensor)]
