@@ -13,6 +13,7 @@ _METHODS: list[str] = [
     "CAR",
     "CORAL",
     "ConCutMix",
+    "DPSGD",
     "ERM",
     "FairSAM",
     "GML",

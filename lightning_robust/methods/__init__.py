@@ -5,6 +5,7 @@ from lightning_robust.methods.base import RobustModule
 from lightning_robust.methods.car import CAR
 from lightning_robust.methods.concutmix import ConCutMix
 from lightning_robust.methods.coral import CORAL
+from lightning_robust.methods.dpsgd import DPSGD
 from lightning_robust.methods.erm import ERM
 from lightning_robust.methods.fairsam import FairSAM
 from lightning_robust.methods.gml import GML
@@ -24,6 +25,7 @@ from lightning_robust.methods.trades import TRADES
 __all__ = [
     "CAR",
     "CORAL",
+    "DPSGD",
     "ERM",
     "GML",
     "LDAM",

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging
 from lightning.pytorch.core.hooks import DataHooks
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lightning_robust._distributed import gather_objects
 from lightning_robust.batch import Batch
+from lightning_robust.methods._classifier import Classifier
 from lightning_robust.methods._internals import loader_source
+from lightning_robust.privacy._batch_norm import batch_norm_layers
 from lightning_robust.privacy._randomness import Randomness
 from lightning_robust.privacy._sampling import PoissonLoader, Records
 
@@ -21,13 +23,21 @@ _COUPLING_TRIALS = 48
 _COMPARED_LABELS = 64
 
 
+class _Replacement(PoissonLoader):
+    """Remembers Lightning's handle on the data that it replaced."""
+
+    given: Any
+
+
 class PoissonFeed:
     """Stands between a Trainer and the training data that it was given, for one fit."""
 
     def __init__(self, trainer: Trainer, randomness: Randomness, sample_rate: float | None) -> None:
         _refuse_settings(trainer)
         self._trainer, self._randomness, self._sample_rate = trainer, randomness, sample_rate
-        self._given = copy.copy(loader_source(trainer, "fit"))
+        source = loader_source(trainer, "fit")
+        # A module may be set up twice for one fit.
+        self._given: Any = source.instance.given if isinstance(source.instance, _Replacement) else copy.copy(source)
         self._parts_seen: set[int] = set()
         self._label_axes = 1
         self.take_over()
@@ -38,7 +48,7 @@ class PoissonFeed:
         Lightning has no public way to do so. It sets both attributes anew in every `fit`, so nothing needs undoing.
         """
         trainer = self._trainer
-        self.loader = PoissonLoader(
+        self.loader = _Replacement(
             self._given.dataloader(),
             self._randomness,
             sample_rate=self._sample_rate,
@@ -47,6 +57,7 @@ class PoissonFeed:
             ranks=trainer.world_size,
             device=trainer.strategy.root_device,
         )
+        self.loader.given = self._given
         loader_source(trainer, "fit").instance = self.loader
         trainer.fit_loop._combined_loader = None
 
@@ -74,11 +85,7 @@ class PoissonFeed:
             for owner in owners
             for hook in _TRANSFER_HOOKS
         )
-        if (
-            has_hooks
-            or not records.is_plain
-            or type(module).unpack_batch.__module__ != "lightning_robust.methods._classifier"
-        ):  # type: ignore[attr-defined]
+        if has_hooks or not records.is_plain or getattr(unpack, "__func__", None) is not Classifier.unpack_batch:
             _refuse_coupling(records, deliver, module.device)
         example = deliver(records.read([0, 0]))
         self._label_axes = example.target.ndim
@@ -124,6 +131,11 @@ def _refuse_settings(trainer: Trainer) -> None:
             raise ValueError(
                 f"{type(callback).__name__} trains on private records and then forgets those steps. Tune on public "
                 "data or with `reports.private_search`, and limit memory with `max_physical_batch_size`."
+            )
+        if isinstance(callback, StochasticWeightAveraging) and batch_norm_layers(trainer.lightning_module):
+            raise ValueError(
+                "StochasticWeightAveraging ends by refitting BatchNorm's statistics on private records. "
+                "Use batch_norm='replace', or WeightAveraging."
             )
 
 
