@@ -155,6 +155,10 @@ class SourceDataModule(LightningDataModule):
             **options,
         )
 
+    def plain_train_dataloader(self) -> DataLoader:
+        """The training samples in order, without augmentation, mixing or resampling, for scoring them."""
+        return self._loader(self.train_set)
+
     def val_dataloader(self) -> Any:
         if len(self.val_set):
             return self._loader(self.val_set)

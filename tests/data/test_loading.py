@@ -88,7 +88,7 @@ def test_only_training_images_are_augmented(source, augmentation, changes):
     assert type(loader.sampler) is RandomSampler
     assert torch.equal(in_order(loader), in_order(loader)) != changes
     assert loader.collate_fn(loader.dataset.__getitems__([]))[0].shape == (0, *data.input_shape)
-    for loader in (data.val_dataloader(), data.test_dataloader()):
+    for loader in (data.plain_train_dataloader(), data.val_dataloader(), data.test_dataloader()):
         assert torch.equal(everything(loader)[0], everything(loader)[0])
 
 
