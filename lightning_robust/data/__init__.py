@@ -5,11 +5,13 @@ from lightning_robust.data._base import SourceDataModule
 from lightning_robust.data._corrupted import CorruptedDataModule
 from lightning_robust.data._demographic import DemographicDataModule
 from lightning_robust.data._long_tailed import LongTailedDataModule
+from lightning_robust.data._shifted import ShiftedDataModule
 
 __all__ = [
     "CorruptedDataModule",
     "DemographicDataModule",
     "LongTailedDataModule",
+    "ShiftedDataModule",
     "SourceDataModule",
     "sources",
 ]

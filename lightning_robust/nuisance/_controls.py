@@ -14,7 +14,8 @@ from lightning_robust.nuisance._reading import Reading
 
 def isotropic_control(matched: Covariance) -> IsotropicCovariance:
     """The trace of `matched`, spread evenly over all directions."""
-    return IsotropicCovariance(matched.trace() / _dimension(matched))
+    size = _dimension(matched)
+    return IsotropicCovariance(matched.trace() / size)
 
 
 def wrong_control(matched: Covariance, *, seed: int = 0) -> LowRankCovariance:

@@ -49,4 +49,6 @@ def water_fill(
     filled = ((levels.min() * roots - 1) / weight).clamp(min=0).to(values)
     if vectors is None:
         return DiagonalCovariance(filled)
-    return LowRankCovariance((vectors * filled.sqrt())[:, filled > 0])
+    result = LowRankCovariance((vectors * filled.sqrt())[:, filled > 0])
+    result.spectrum, result.spectrum_total = covariance.spectrum, covariance.spectrum_total
+    return result

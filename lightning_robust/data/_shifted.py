@@ -1,0 +1,204 @@
+"""Train on one domain, and meet another at deployment."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from lightning_robust._checks import whole_number
+from lightning_robust._passes import forked_rng
+from lightning_robust.data._base import SourceDataModule
+from lightning_robust.data._hold_out import hold_out
+from lightning_robust.data._transfer import transfer_split
+from lightning_robust.data._validation import check_source, checked_data
+from lightning_robust.data.sources import Source, SourceData, Split
+from lightning_robust.data.sources._split import collate_stacked
+from lightning_robust.nuisance import LightingShift
+
+
+class ShiftedDataModule(SourceDataModule):
+    """A source and a second domain, scored side by side as ``accuracy`` and ``shifted_accuracy``.
+
+    The second domain is the source under `shift`, or `shifted_source`, or the files in `shifted_path`. Methods
+    reach its training samples through `shifted_dataloader` and `paired_dataloader`, never its validation or
+    test samples.
+
+    Args:
+        source: The dataset to train on; the digits by default.
+        shift: Maps a batch to a shifted batch, drawing from torch's generator. Each sample gets one fixed draw,
+            whatever the batch size, worker or rank. :class:`~lightning_robust.nuisance.LightingShift` by default.
+        shifted_source: A second dataset with the same class names. Its images are resized to the source's.
+        shifted_path: Unlabelled samples in the source's format. There is then no shifted score.
+        labelled: False hides the labels of the second domain's training samples, as -1.
+        shifted_samples: Keep this many of the second domain's training samples. All by default.
+        train_on_shifted: Add those samples to the training set, with the two domains as its groups.
+    """
+
+    shifted_train_set: Split
+    shifted_val_set: Split | None
+    shifted_test_set: Split | None
+
+    def __init__(
+        self,
+        source: Source | None = None,
+        *,
+        shift: nn.Module | Callable[[Tensor], Tensor] | None = None,
+        shifted_source: Source | None = None,
+        shifted_path: str | Path | None = None,
+        labelled: bool = True,
+        shifted_samples: int | None = None,
+        train_on_shifted: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(source, **kwargs)
+        given = sum(option is not None for option in (shift, shifted_source, shifted_path))
+        if given > 1:
+            raise ValueError("Give one of `shift`, `shifted_source` and `shifted_path`: each is the second domain.")
+        if shift is not None and not callable(shift):
+            raise TypeError(f"`shift` is a {type(shift).__name__}. Pass a callable that maps a batch to a batch.")
+        if train_on_shifted and (shifted_path is not None or not labelled):
+            raise ValueError("`train_on_shifted` needs the second domain's labels. For unlabelled data use CORAL.")
+        self.shift = shift if given else LightingShift()
+        self.shifted_source = None if shifted_source is None else check_source("shifted_source", shifted_source)
+        self.shifted_path, self.labelled, self.train_on_shifted = shifted_path, labelled, train_on_shifted
+        self.shifted_samples = None if shifted_samples is None else whole_number("shifted_samples", shifted_samples)
+
+    def setup(self, stage: str | None = None) -> None:
+        was_set_up = self._is_set_up
+        super().setup(stage)
+        if was_set_up or not self._is_set_up:
+            return
+        self._is_set_up = False
+        with forked_rng(torch.device("cpu")):
+            train, self.shifted_val_set, self.shifted_test_set = self._second_domain()
+            order = torch.randperm(len(train), generator=torch.Generator().manual_seed(self.seed))
+            kept = order[: self.shifted_samples].sort().values
+            train = train.select(kept)
+            self.shifted_train_set = train if self.labelled else replace(train, targets=torch.full_like(kept, -1))
+            self._originals = None if self.shift is None else self.train_set.select(kept)
+            if (shape := tuple(train[0][0].shape)) != self.input_shape:
+                raise ValueError(
+                    f"The second domain's samples have shape {shape}, not {self.input_shape}. Resize them."
+                )
+            if self.train_on_shifted:
+                self._join_domains()
+        self._is_set_up = True
+
+    def shifted_dataloader(self) -> DataLoader:
+        """The second domain's training samples."""
+        return self._loader(self.shifted_train_set, shuffle=True, batch_size=self.batch_size)
+
+    def paired_dataloader(self) -> DataLoader:
+        """Batches of (original, shifted): training samples without and with the shift."""
+        if self._originals is None:
+            raise ValueError(
+                "Two datasets have no pairs, and differences between unrelated samples contain the signal itself. "
+                "Use DomainEstimator, which aligns their classes."
+            )
+        pairs = Split(_Pairs(self._originals, self.shifted_train_set), self._originals.targets)
+        return self._loader(pairs, batch_size=self.batch_size, collate_fn=_collate_pairs)
+
+    def val_dataloader(self) -> Any:
+        return self._beside(super().val_dataloader(), self.shifted_val_set)
+
+    def test_dataloader(self) -> Any:
+        return self._beside(super().test_dataloader(), self.shifted_test_set)
+
+    def _beside(self, clean: Any, shifted: Split | None) -> Any:
+        has_both = isinstance(clean, DataLoader) and shifted is not None and len(shifted)
+        return {"clean": clean, "shifted": self._loader(shifted)} if has_both else clean  # type: ignore[arg-type]
+
+    def _download(self) -> None:
+        super()._download()
+        if self.shifted_source is not None:
+            self.shifted_source.download()
+
+    def _second_domain(self) -> tuple[Split, Split | None, Split | None]:
+        if self.shifted_path is not None:
+            unlabelled = self.source.load_unlabelled(Path(self.shifted_path).expanduser())
+            return unlabelled.transformed(self._eval_transform), None, None
+        if self.shifted_source is None:
+            train, val, test = (
+                Split(_Shifted(split, self.shift, stream), split.targets, split.groups)  # type: ignore[arg-type]
+                for stream, split in enumerate((self.train_set, self.val_set, self.test_set))
+            )
+            return train, val, test
+        ours = SourceData(train=self._before_eval_transform, class_names=self.class_names)
+        if len(self.input_shape) == 1:
+            # Hands the source's encoders to the second table.
+            self._transfer(self.shifted_source, ours)
+        theirs = checked_data(self.shifted_source, for_training=False)
+        train, test = (theirs.train, theirs.test) if theirs.test else hold_out(theirs.train, self.test_fraction, 0)
+        train, val = (train, theirs.val) if theirs.val else hold_out(train, self.val_fraction, self.seed)
+        if not len(train):
+            raise ValueError("`shifted_source` has no training samples. To test on it alone, give it as `test_source`.")
+        self.shifted_source.fit(train)
+
+        def fitted(part: Split) -> Split:
+            adapted = transfer_split(replace(theirs, test=part), ours, {})[0] if len(part) else part
+            return adapted.transformed(self._eval_transform)
+
+        return fitted(train), fitted(val), fitted(test)
+
+    def _join_domains(self) -> None:
+        first, second = self.train_set, self.shifted_train_set
+        domains = torch.cat([torch.zeros_like(first.targets), torch.ones_like(second.targets)])
+        self.train_set = Split(_Joined(first, second), torch.cat([first.targets, second.targets]), domains)
+        self._before_eval_transform = self.train_set
+        self.group_names = ["clean", "shifted"]
+        self._declare_facts()
+        # The source's own groups would be mistaken for the domains.
+        for name in ("val_set", "test_set", "shifted_val_set", "shifted_test_set"):
+            setattr(self, name, replace(getattr(self, name), groups=None))
+
+
+class _Shifted:
+    """The inputs of `split`, each under a draw of `shift` that depends on its position alone."""
+
+    def __init__(self, split: Split, shift: Callable[[Tensor], Tensor], stream: int) -> None:
+        self._split, self._shift, self._stream = split, shift, stream
+
+    def __len__(self) -> int:
+        return len(self._split)
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        shifted = []
+        with forked_rng(torch.device("cpu")):
+            for row, sample in zip(rows.tolist(), self._split.batch(rows)[0].split(1), strict=False):
+                torch.default_generator.manual_seed(3 * row + self._stream)
+                shifted.append(self._shift(sample))
+        return torch.cat(shifted) if shifted else self._split.batch(rows)[0]
+
+
+class _Joined:
+    """The inputs of `first`, then those of `second`."""
+
+    def __init__(self, first: Split, second: Split) -> None:
+        self._first, self._second = first, second
+
+    def __len__(self) -> int:
+        return len(self._first) + len(self._second)
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        is_first = rows < len(self._first)
+        parts = ((self._first, rows[is_first]), (self._second, rows[~is_first] - len(self._first)))
+        stacked = torch.cat([split.batch(own)[0] for split, own in parts if len(own)])
+        return stacked[(~is_first).argsort(stable=True).argsort()]
+
+
+class _Pairs(_Joined):
+    """Each input of `first` stacked with the one of `second` at its position."""
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        return torch.stack([self._first.batch(rows)[0], self._second.batch(rows)[0]], 1)
+
+
+def _collate_pairs(samples: Any) -> tuple[Tensor, ...]:
+    return collate_stacked(samples)[0].unbind(1)

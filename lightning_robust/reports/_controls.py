@@ -1,0 +1,218 @@
+"""An attempt to falsify the matching principle on the user's own data."""
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from lightning_robust._checks import number
+from lightning_robust._files import printable, write_json, write_text
+from lightning_robust.methods._checkpoint import read_checkpoint
+from lightning_robust.methods.base import RobustModule
+from lightning_robust.methods.pmh import PMH
+from lightning_robust.nuisance import Eigengap, IsotropicCovariance, eigengap, isotropic_control
+from lightning_robust.reports._compare import compare
+from lightning_robust.reports._comparison import Comparison, Estimate, direction
+from lightning_robust.reports._comparison_tables import format_estimate
+from lightning_robust.reports._specs import build, read_spec, with_arguments
+
+FORMAT_VERSION = 1
+_ARMS = {
+    "matched": None,
+    "augmentation": "augmentation",
+    "isotropic": "isotropic",
+    "wrong-W": "wrong",
+    "signal-W": "signal",
+}
+_RIVALS = ("ERM", "isotropic", "wrong-W")
+Outcome = Literal["held", "missed", "undecided"]
+
+
+class Prediction(NamedTuple):
+    """One of the theory's claims, and the paired difference over seeds that decides it."""
+
+    claim: str
+    outcome: Outcome
+    difference: Estimate
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControlsReport:
+    """What :func:`controls` found. Print it for the predictions and the verdict.
+
+    Attributes:
+        comparison: The scores of every arm.
+        metric: The score that the predictions are about.
+        predictions: Each has ``claim``, ``outcome`` and ``difference``. The outcome is ``held`` or ``missed``
+            if the whole 95% interval says so, else ``undecided``.
+        eigengap: That of the matched arm's first seed, if its covariance was estimated.
+    """
+
+    comparison: Comparison
+    metric: str
+    predictions: tuple[Prediction, ...]
+    eigengap: Eigengap | None
+
+    @property
+    def verdict(self) -> Outcome:
+        """Whether the matched arm beat ERM and both controls that spend its trace elsewhere."""
+        outcomes = {prediction.outcome for prediction in self.predictions[: len(_RIVALS)]}
+        return "missed" if "missed" in outcomes else "undecided" if "undecided" in outcomes else "held"
+
+    def __str__(self) -> str:
+        rows = [
+            f"| {claim} | {format_estimate(difference, self.metric, signed=True)} | {outcome} |"
+            for claim, outcome, difference in self.predictions
+        ]
+        meaning = {
+            "held": "Matching is the reason: the matched arm beats ERM, and the same penalty aimed elsewhere.",
+            "missed": "Matching is not the reason: ERM or a control does at least as well as the matched arm.",
+            "undecided": "These runs do not show that matching is the reason. More seeds narrow the intervals.",
+        }[self.verdict]
+        header = [f"| prediction | difference in {printable(self.metric)} | outcome |", "| --- | --- | --- |"]
+        return "\n".join([*header, *rows, "", *([] if self.eigengap is None else [str(self.eigengap)]), meaning])
+
+
+def controls(
+    model: Any,
+    data: Any,
+    *,
+    trainer: Mapping[str, Any] | None = None,
+    seeds: int | Sequence[int] = 3,
+    metric: str = "shifted_accuracy",
+    tolerance: float = 0.05,
+    candidates: Sequence[Mapping[str, Any]] = (),
+    others: Mapping[str, Any] | None = None,
+    output_dir: str | Path = "runs/controls",
+    stage: str = "test",
+    progress: bool = True,
+) -> ControlsReport:
+    """Train ERM, augmentation, the matched arm and its three controls over seeds, and say which predictions held.
+
+    All arms share the network, the schedule, the seeds and the trace of Σ. Like :func:`compare`, whose files it
+    also writes, it resumes when called again.
+
+    Args:
+        model: The matched arm: a PMH with a covariance or an estimator, as a dict with ``class_path`` and
+            ``init_args``, the path of a config, ``functools.partial(PMH, ...)``, or a function that
+            passes its keywords on to a new PMH.
+        data: The DataModule, in any form that `compare` takes.
+        trainer: Options of Lightning's Trainer.
+        seeds: The seeds, or how many. An interval takes at least two.
+        metric: The score under the shift, without ``test/``.
+        tolerance: How close wrong-W must be to isotropic, in `metric`, to count as acting like it.
+        candidates: Sets of PMH's arguments. The best on validation data is used by the matched arm and the controls.
+        others: Further methods to put in the table, as for `compare`. They get the matched arm's network, criterion
+            and optimizer unless they name their own, and their candidates are chosen the same way.
+        output_dir: Where runs, tables, plots and the verdict go.
+        stage: Score on the ``test`` or the ``val`` set.
+        progress: Report on standard error.
+    """
+    tolerance = number("tolerance", tolerance, above=0)
+    model, others, folder = read_spec(model, "model"), dict(others or {}), Path(output_dir)
+    if taken := sorted({"ERM", *_ARMS} & set(others)):
+        raise ValueError(f"`others` has the label {taken[0]!r}, which is one of the arms. Give it another.")
+    for arguments in candidates or [{}]:
+        _check_matched(with_arguments(model, {"control": None, **arguments}))
+    run = partial(
+        compare, data=data, trainer=trainer, shared=_common_arguments(model), select=metric, progress=progress
+    )
+    if candidates:
+        first_seed = 1 if isinstance(seeds, int) else seeds[:1]
+        tuned = {"matched": {"model": model, "candidates": list(candidates)}}
+        trial = run(tuned, seeds=first_seed, stage="val", output_dir=folder / "tuning")
+        if not trial.runs:
+            raise ValueError(f"No candidate could be scored. {trial.failures[0]['error']}")
+        chosen = [tried["chosen"] for tried in trial.tuning["matched"]].index(True)
+        model = with_arguments(model, candidates[chosen])
+    changes: dict[str, dict[str, Any]] = {
+        "ERM": {"covariance": None, "weight": 0.0, "control": None},
+        **{label: {"control": control} for label, control in _ARMS.items()},
+    }
+    arms = {label: {"model": with_arguments(model, change)} for label, change in changes.items()}
+    shown = list(dict.fromkeys(["accuracy", metric]))
+    comparison = run(arms | others, seeds=seeds, stage=stage, metrics=shown, output_dir=folder)
+    if candidates:
+        comparison.tuning |= trial.tuning
+    matched = [folder / done["folder"] for done in comparison.runs if done["method"] == "matched"]
+    if not matched:
+        error = next(failure["error"] for failure in comparison.failures if failure["method"] == "matched")
+        raise ValueError(f"The matched arm cannot run. {error}")
+    report = ControlsReport(
+        comparison=comparison,
+        metric=metric,
+        predictions=judge(comparison, metric, tolerance),
+        eigengap=_stored_eigengap(matched[0] / "final.ckpt"),
+    )
+    _write(report, folder)
+    return report
+
+
+def judge(comparison: Comparison, metric: str, tolerance: float) -> tuple[Prediction, ...]:
+    def beats(claim: str, better: str, worse: str) -> Prediction:
+        difference = comparison.difference(better, metric, worse)
+        least, most = sorted(direction(metric) * end for end in (difference.low, difference.high))
+        return Prediction(claim, _outcome(held=least > 0, missed=most <= 0), difference)
+
+    gap = comparison.difference("wrong-W", metric, "isotropic")
+    alike = _outcome(
+        held=-tolerance <= gap.low and gap.high <= tolerance, missed=gap.low > tolerance or gap.high < -tolerance
+    )
+    within = format_estimate(Estimate(tolerance, math.nan, math.nan, 0), metric)
+    return (
+        *(beats(f"matched beats {rival}", "matched", rival) for rival in _RIVALS),
+        Prediction(f"wrong-W is within {within} of isotropic", alike, gap),
+        beats("ERM beats signal-W", "ERM", "signal-W"),
+    )
+
+
+def _outcome(*, held: bool, missed: bool) -> Outcome:
+    return "held" if held else "missed" if missed else "undecided"
+
+
+def _check_matched(model: Any) -> None:
+    try:
+        module = build(model, LightningModule)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"`model` must describe a PMH, such as functools.partial(PMH, ...). {error}") from error
+    if not isinstance(module, PMH):
+        raise TypeError(f"`model` is a {type(module).__name__}. The controls are for PMH.")
+    if isinstance(model, partial) and any(
+        isinstance(arg, nn.Module) for arg in (*model.args, model.keywords.get("model"))
+    ):
+        raise TypeError("Each run needs a new network. Name one, or pass a function that takes PMH's keywords.")
+    if module._estimator is None:
+        isotropic_control(module.covariance)
+
+
+def _common_arguments(model: Any) -> dict[str, Any]:
+    given = model.get("init_args") or {} if isinstance(model, Mapping) else getattr(model, "keywords", {})
+    return {name: value for name, value in given.items() if name in inspect.signature(RobustModule).parameters}
+
+
+def _stored_eigengap(path: Path) -> Eigengap | None:
+    prefix, covariance = "matching.covariance.", IsotropicCovariance()
+    state = read_checkpoint(path)["state_dict"]
+    covariance.load_state_dict({key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)})
+    return eigengap(covariance) if len(covariance.spectrum) else None
+
+
+def _write(report: ControlsReport, folder: Path) -> None:
+    predictions = [{**row._asdict(), "difference": row.difference._asdict()} for row in report.predictions]
+    content = {
+        "metric": report.metric,
+        "verdict": report.verdict,
+        "predictions": predictions,
+        "tuning": report.comparison.tuning,
+    }
+    gap = None if report.eigengap is None else asdict(report.eigengap)
+    write_json(folder / "controls.json", {"format_version": FORMAT_VERSION, **content, "eigengap": gap})
+    write_text(folder / "controls.md", f"{report}\n")
+    if report.eigengap is not None:
+        report.eigengap.plot(folder / "spectrum.png")
