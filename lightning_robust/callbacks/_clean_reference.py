@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from lightning_robust._distributed import rank, world_size
@@ -18,8 +21,8 @@ def indexed_samples(loader: Any, purpose: str) -> Dataset:
     return loader.dataset if rows is None else Subset(loader.dataset, rows)
 
 
-def training_batches(module: LightningModule) -> Iterator[Batch]:
-    """This rank's share of the training set, on the module's device, with no sample repeated or dropped."""
+def training_batches(module: LightningModule) -> Iterator[tuple[Batch, Tensor]]:
+    """This rank's share of the training set on the module's device, and its positions. No sample comes twice."""
     trainer: Any = module.trainer
     data = trainer.datamodule
     if data is not None:
@@ -28,10 +31,11 @@ def training_batches(module: LightningModule) -> Iterator[Batch]:
     elif (loader := trainer.train_dataloader) is None:
         raise ValueError("`reference='train'` needs the training set. Pass a DataModule, or use `reference='test'`.")
     samples: Any = indexed_samples(loader, "`reference='train'`")
-    share = Subset(samples, range(rank(), len(samples), world_size()))
-    for batch in DataLoader(
-        share, loader.batch_size or 64, collate_fn=loader.collate_fn, num_workers=loader.num_workers
-    ):
-        batch = (module if data is None else data).on_before_batch_transfer(batch, 0)
-        batch = trainer.strategy.batch_to_device(trainer.precision_plugin.convert_input(batch))
-        yield getattr(module, "unpack_batch", unpack_batch)(batch)
+    rows, size = torch.arange(len(samples))[rank() :: world_size()], loader.batch_size or 64
+    share = DataLoader(
+        Subset(samples, rows.tolist()), size, collate_fn=loader.collate_fn, num_workers=loader.num_workers
+    )
+    owner = data if is_overridden("on_before_batch_transfer", data) else module
+    for batch, positions in zip(share, rows.split(size), strict=False):
+        batch = owner.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
+        yield getattr(module, "unpack_batch", unpack_batch)(trainer.strategy.batch_to_device(batch)), positions

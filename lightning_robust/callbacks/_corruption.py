@@ -104,10 +104,7 @@ class CorruptionEvaluation(EvaluationCallback):
         return {**columns, "hits": torch.stack(hits, 1), "corrupted": torch.stack(outcomes, 1), "position": positions}
 
     def summarise(self, module: LightningModule, columns: Columns, stage: str) -> Mapping[str, Tensor | float]:
-        # In the dataset's order, the bootstrap draws the same resamples on any number of ranks.
-        order = columns["position"].argsort()
-        columns = {name: values[order] for name, values in columns.items()}
-        trainer = module.trainer
+        columns, trainer = _in_order(columns), module.trainer
         uses_training_set = self.reference == "train" and not trainer.sanity_checking
         reference = self._measure_training_set(module) if uses_training_set else columns
         names = self._names_of(columns, reference, is_whole=not trainer.sanity_checking)
@@ -143,9 +140,9 @@ class CorruptionEvaluation(EvaluationCallback):
     def _measure_training_set(self, module: LightningModule) -> Columns:
         records = Records()
         with forked_rng(module.device):
-            for batch in training_batches(module):
-                records.add(0, self._clean_columns(module, batch))
-        return records.gather()[0]
+            for batch, positions in training_batches(module):
+                records.add(0, {**self._clean_columns(module, batch), "position": positions})
+        return _in_order(records.gather()[0])
 
     def _names_of(self, columns: Columns, reference: Columns, *, is_whole: bool) -> list[str]:
         if "group" not in columns:
@@ -199,6 +196,12 @@ def _logits(module: LightningModule, images: Tensor) -> Tensor:
         got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
         raise ValueError(f"`forward` returned {got}. Return one logit per class, (batch, classes), also for two.")
     return logits
+
+
+def _in_order(columns: Columns) -> Columns:
+    """In the dataset's order, the bootstrap draws the same resamples on any number of ranks."""
+    order = columns["position"].argsort()
+    return {name: values[order] for name, values in columns.items()}
 
 
 def _outcomes(columns: Columns, name: str) -> Outcomes:

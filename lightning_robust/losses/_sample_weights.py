@@ -13,15 +13,17 @@ from lightning_robust.losses._base import CrossEntropyLoss, per_sample_losses
 _SMALLEST_SLOPE = 1e-4
 
 
-def group_totals(values: Tensor, groups: Tensor) -> Tensor:
-    """For each sample, the sum of `values` over its group. Takes any ids, and never waits for the device."""
-    if values.ndim != 1 or groups.shape != values.shape:
-        raise ValueError(
-            f"Got values of shape {tuple(values.shape)} and groups of shape {tuple(groups.shape)}. "
-            "Pass one of each per sample."
-        )
+def group_slots(groups: Tensor, count: int) -> Tensor:
+    """Renumber any group ids of `count` samples to lie below `count`, without waiting for the device."""
+    if groups.shape != (count,):
+        raise ValueError(f"Got {count} samples and groups of shape {tuple(groups.shape)}. Pass one group per sample.")
     groups = groups.long().contiguous()
-    slots = torch.searchsorted(groups.sort().values, groups)
+    return torch.searchsorted(groups.sort().values, groups)
+
+
+def group_totals(values: Tensor, groups: Tensor) -> Tensor:
+    """For each sample, the sum of `values` over its group."""
+    slots = group_slots(groups, len(values))
     return torch.zeros_like(values).index_add(0, slots, values)[slots]
 
 

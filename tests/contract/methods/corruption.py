@@ -1,5 +1,12 @@
+from lightning_robust import GroupDRO
 from tests.contract.cases import Case
 
 CASES = {
-    "FairSAM": Case(),
+    "FairSAM": Case(
+        zero_strength=lambda: {"rho": 0.0}, baseline=GroupDRO, baseline_arguments=lambda: {"step_size": 0.0}
+    ),
+    "GroupSAM": Case(zero_strength=lambda: {"rho": 0.0}),
+    "GroupDRO": Case(arguments=lambda: {"by": "group_and_label", "step_size": 0.1}),
+    "Reweighing": Case(),
+    "FairReg": Case(zero_strength=lambda: {"weight": 0.0}),
 }
