@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
@@ -40,14 +40,18 @@ class HeadRetraining(RobustModule):
         head_fraction: The last part of the optimizer steps that is given to the head. At 0 this is :class:`ERM`;
             at 1 the head of a trained network is retrained.
         head_learning_rate: The rate from which the second stage decays along a cosine. By default the
-            optimizer's own. `scheduler` and `criterion` apply to the first stage.
+            optimizer's own for GML, and a twentieth of it for LOS. `scheduler` and `criterion` apply to the
+            first stage.
     """
+
+    # The default `head_learning_rate`, as a multiple of the optimizer's.
+    _relative_head_rate: ClassVar[float] = 1.0
 
     def __init__(
         self,
         model: str | nn.Module = "auto",
         *,
-        head_fraction: float = 0.2,
+        head_fraction: float = 0.1,
         head_learning_rate: float | None = None,
         **kwargs: Any,
     ) -> None:
@@ -95,7 +99,7 @@ class HeadRetraining(RobustModule):
             # Momentum and step sizes were gathered under another loss.
             for weight in find_head(self.model, self.head).parameters():
                 optimizer.state.pop(weight, None)
-        rate = self.head_learning_rate or self.learning_rate or optimizer.defaults["lr"]
+        rate = self.head_learning_rate or self._relative_head_rate * (self.learning_rate or optimizer.defaults["lr"])
         for group in optimizer.param_groups:
             group["lr"] = rate * (1 + math.cos(math.pi * done)) / 2
 

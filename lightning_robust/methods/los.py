@@ -18,6 +18,9 @@ class LOS(HeadRetraining):
         smoothing: δ.
     """
 
+    # The gain comes from moving the head part of the way to these labels. A head that fits them does worse.
+    _relative_head_rate = 0.05
+
     def __init__(self, model: str | nn.Module = "auto", *, smoothing: float = 0.98, **kwargs: Any) -> None:
         super().__init__(model, **kwargs)
         self.smoothing = number("smoothing", smoothing, at_least=0, below=1)
