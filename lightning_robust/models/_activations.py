@@ -1,12 +1,13 @@
 """Reading and changing what a named layer returns."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_robust._passes import uncompiled
 from lightning_robust.models._head import find_layer
 
 
@@ -32,7 +33,8 @@ def recording_outputs(model: nn.Module, names: Sequence[str]) -> Iterator[dict[s
     with ExitStack() as hooks:
         for name in names:
             hooks.enter_context(find_layer(model, name).register_forward_hook(partial(record, name)))
-        yield outputs
+        with uncompiled() if names else nullcontext():
+            yield outputs
     if silent := [name for name in names if name not in outputs]:
         raise ValueError(f"The layer {silent[0]!r} was never called in the forward pass. Name one that is.")
 
@@ -48,5 +50,5 @@ def changing_output(model: nn.Module, name: str, change: Callable[[Tensor], Tens
             raise TypeError(f"The layer {name!r} returns a {type(output).__name__}. Name one that returns a tensor.")
         return change(output)
 
-    with find_layer(model, name).register_forward_hook(replace, prepend=True):
+    with find_layer(model, name).register_forward_hook(replace, prepend=True), uncompiled():
         yield

@@ -10,7 +10,7 @@ from torch.distributed.nn.functional import all_reduce
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_robust._distributed import world_size
-from lightning_robust._passes import forked_rng, frozen_statistics
+from lightning_robust._passes import forked_rng, frozen_statistics, uncompiled
 
 
 class Replay:
@@ -25,7 +25,8 @@ class Replay:
     def recording(self) -> Iterator[None]:
         accelerator = None if self._device.type == "cpu" else torch.get_device_module(self._device)
         self._random_state = torch.get_rng_state(), accelerator and accelerator.get_rng_state(self._device)
-        with ExitStack() as hooks:
+        # Compiled code would skip the hooks, and draws its dropout masks another way.
+        with uncompiled(), ExitStack() as hooks:
             for layer in self._model.modules():
                 if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
                     self._norm_inputs[layer] = []
@@ -36,7 +37,7 @@ class Replay:
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
-        with ExitStack() as stack:
+        with uncompiled(), ExitStack() as stack:
             stack.enter_context(forked_rng(self._device))
             stack.enter_context(frozen_statistics(self._model))
             on_cpu, on_accelerator = self._random_state
