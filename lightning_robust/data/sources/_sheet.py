@@ -20,7 +20,7 @@ MISSING_VALUES = ("?", "NA", "N/A", "#N/A", "NaN", "null")
 BLANKS = " \t\r\n\x1a\u00a0\u2007\u2009\u200b\u202f\u3000\ufeff"
 
 # Longer decimals could be thousands, and longer whole parts ids that a float would round.
-_FRACTION = re.compile(r"-?\d{1,13}[.,]\d\d?|-?\d[.,]\d{1,14}[eE][-+]?0?\d")
+_FRACTION = re.compile(r"-?\d{1,13}[.,]\d\d?|-?\d([.,]\d{1,14})?[eE][-+]0?\d")
 
 
 def column_key(name: str) -> str:
@@ -174,8 +174,9 @@ class Sheet:
         return texts.take(codes).to_pylist()
 
     def is_empty(self, name: str) -> bool:
-        codes, texts = self.distinct(name)
-        return bool(_is_empty(texts)[codes].all())
+        # The first rows nearly always settle it, at a fraction of the cost.
+        start = replace(self, columns={name: self.columns[self.find(name)][:100]})
+        return all(_is_empty(texts)[codes].all() for codes, texts in (part.distinct(name) for part in (start, self)))
 
     def require_filled(self, name: str, is_missing: np.ndarray) -> None:
         if is_missing.any():
