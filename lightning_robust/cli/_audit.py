@@ -1,5 +1,6 @@
 """``lightning-robust audit``."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,8 +10,16 @@ from torch import nn
 
 from lightning_robust import reports
 from lightning_robust.cli._saved_models import open_model, with_stored_data
+from lightning_robust.reports._audit._configs import SETTINGS_ATTRIBUTE
+from lightning_robust.reports._specs import build
 
-with_defaults = with_stored_data
+DESCRIBED = {"data": LightningDataModule}
+
+
+def with_defaults(options: Sequence[str]) -> list[str]:
+    """Add the checkpoint's DataModule, and let ``--quick`` stand alone."""
+    pairs = zip(options, [*options[1:], "-"], strict=False)
+    return with_stored_data([f"{one}=true" if one == "--quick" and after[:1] == "-" else one for one, after in pairs])
 
 
 def audit(
@@ -18,7 +27,7 @@ def audit(
     ckpt_path: Path | None = None,
     model: nn.Module | str | None = None,
     model_options: dict[str, Any] | None = None,
-    data: LightningDataModule | None = None,
+    data: dict[str, Any],
     baseline_ckpt_path: Path | None = None,
     baseline: nn.Module | str | None = None,
     output_dir: Path = Path("runs/audit"),
@@ -58,21 +67,25 @@ def audit(
         device: Such as cpu or cuda:1. auto takes an accelerator if there is one.
         seed: Decides the subsets, the corruptions and the noise.
     """
-    saved = open_model(ckpt_path, model, data, model_options)
-    if data is None:
-        raise ValueError("There is no data to audit on. Name a DataModule with --data.")
-    other = None if baseline_ckpt_path is None and baseline is None else open_model(baseline_ckpt_path, baseline, data)
-    if state := saved.data_state(data):
-        if other is not None and other.data_state(data) not in (None, state):
+    datamodule = build(data, LightningDataModule)
+    setattr(datamodule, SETTINGS_ATTRIBUTE, data)
+    saved = open_model(ckpt_path, model, datamodule, model_options)
+    other = (
+        None
+        if baseline_ckpt_path is None and baseline is None
+        else open_model(baseline_ckpt_path, baseline, datamodule)
+    )
+    if state := saved.data_state(datamodule):
+        if other is not None and other.data_state(datamodule) not in (None, state):
             raise ValueError(
                 "The two models were trained on data that was encoded differently, so one set of inputs cannot "
                 "serve both. Audit each alone, or train both with the same data settings."
             )
-        data.load_state_dict(state)
+        datamodule.load_state_dict(state)
     place = (torch.accelerator.current_accelerator(check_available=True) or "cpu") if device == "auto" else device
     report = reports.audit(
         saved.module.to(place),
-        data,
+        datamodule,
         output_dir,
         baseline=None if other is None else other.module.to(place),
         thresholds=thresholds or (),

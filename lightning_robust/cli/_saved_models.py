@@ -16,6 +16,8 @@ from lightning_robust.methods import ERM, RobustModule
 from lightning_robust.methods._checkpoint import RECORD_KEY, read_checkpoint
 from lightning_robust.models import TimmClassifier
 
+_OTHER_WEIGHTS = "For weights saved elsewhere, name their network with --model."
+
 
 @dataclass(frozen=True)
 class SavedModel:
@@ -39,9 +41,11 @@ def with_stored_data(options: Sequence[str]) -> list[str]:
     """Put the checkpoint's DataModule before `options`, where the user's own flags win over it."""
     try:
         extended, _ = with_stored_settings(options)
-    except ValueError:
-        # Plain weights store no settings; `open_model` reports a file that is broken.
-        return list(options)
+    except ValueError as error:
+        # Plain weights store no settings, and come with a --model, which may be in a config file.
+        if any(option.startswith(("--model", "--config", "-c")) for option in options):
+            return list(options)
+        raise ValueError(f"{error} {_OTHER_WEIGHTS}") from error
     stored = extended[: len(extended) - len(options)]
     return [*(option for option in stored if option.startswith("--data=")), *options]
 
@@ -59,7 +63,7 @@ def open_model(
         try:
             checkpoint = read_checkpoint(path)
         except ValueError as error:
-            raise ValueError(f"{error} For weights saved elsewhere, name their network with --model.") from error
+            raise ValueError(f"{error} {_OTHER_WEIGHTS}") from error
         return SavedModel(RobustModule.load_from_checkpoint(path), checkpoint=checkpoint)
     stored = {} if path is None else _read_weights(path)
     if RECORD_KEY in stored:

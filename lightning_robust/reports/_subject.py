@@ -92,8 +92,7 @@ class Subject(nn.Module):
     def privacy(self) -> dict[str, Any]:
         if not self.is_private:
             return {"skipped": "The model carries no privacy statement: it is not a DPSGD module or checkpoint."}
-        statement = self.module.privacy_statement()
-        return {"epsilon": float(self.module.epsilon), "text": str(statement)}
+        return dict(self.module.privacy_statement())
 
 
 def predictions(logits: Tensor) -> Tensor:

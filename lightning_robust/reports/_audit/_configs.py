@@ -1,6 +1,7 @@
 """A config for each finding: its remedy, on the audited model's own network, optimizer and data."""
 
 import inspect
+import math
 import shlex
 import sys
 from collections.abc import Mapping
@@ -15,6 +16,8 @@ from lightning_robust.reports._audit._findings import Finding
 from lightning_robust.reports._audit._remedies import REMEDIES
 from lightning_robust.reports._subject import Subject
 
+# Where the command line leaves the settings that it built a DataModule from, which no guess can better.
+SETTINGS_ATTRIBUTE = "_lightning_robust_settings"
 _KEPT_ARGUMENTS = (
     "model",
     "model_options",
@@ -30,7 +33,7 @@ _KEPT_ARGUMENTS = (
     "scheduler_interval",
     "scheduler_monitor",
 )
-_KEPT_PRIVATE_ARGUMENTS = ("target_delta", "max_physical_batch_size")
+_KEPT_PRIVATE_ARGUMENTS = ("target_delta", "max_physical_batch_size", "sample_rate", "batch_norm")
 _FIXED_PRIVATELY = ("class", "group", "intersection")
 # No such class exists, so `fit` stops at it rather than train on the default digits.
 _MISSING_DATA = "FILL_IN.YourDataModule"
@@ -51,13 +54,14 @@ class ConfigWriter:
         values, remedy = {**self._values, **finding.values}, REMEDIES[finding.kind]
         if subject.is_private and finding.kind in _FIXED_PRIVATELY:
             remedy, stored = REMEDIES["private"], getattr(subject.module, "hparams", {})
-            values["epsilon"] = stored.get("target_epsilon") or float(subject.module.epsilon)
+            spent = float(subject.module.epsilon)
+            values["epsilon"] = stored.get("target_epsilon") or (spent if 0 < spent < math.inf else 1.0)
             arguments |= {name: stored[name] for name in _KEPT_PRIVATE_ARGUMENTS if stored.get(name) is not None}
             caveats.append("Training again on the same records spends privacy again, and the two ε add up.")
         elif subject.is_private:
             caveats.append(f"{remedy.method} is not private: a model trained with this config has no ε.")
         if type(subject.module).__name__ == remedy.method:
-            caveats.append(f"The model was trained with {remedy.method} already, so other settings may gain little.")
+            caveats.append(f"The model was trained with {remedy.method} already, so this may gain little.")
         config = {
             "seed_everything": 0,
             "model": {"class_path": remedy.method, "init_args": arguments | _filled(remedy.arguments, values)},
@@ -74,9 +78,7 @@ class ConfigWriter:
         subject, arguments = self._subject, {}
         if subject.is_method:
             stored = subject.module.hparams
-            arguments = {
-                name: describe(stored[name]) for name in _KEPT_ARGUMENTS if stored.get(name)
-            }
+            arguments = {name: describe(stored[name]) for name in _KEPT_ARGUMENTS if stored.get(name)}
             if "scheduler" not in arguments:
                 arguments = {name: value for name, value in arguments.items() if not name.startswith("scheduler")}
             lost = [
@@ -104,7 +106,7 @@ class ConfigWriter:
 
     def _describe_data(self, datamodule: Any) -> dict[str, Any]:
         try:
-            return _describe_object(datamodule)
+            return getattr(datamodule, SETTINGS_ATTRIBUTE, None) or _describe_object(datamodule)
         except NotPlainError:
             what = "a DataLoader" if datamodule is None else f"your {type(datamodule).__name__}"
             self._caveats.append(

@@ -25,6 +25,7 @@ def render_page(figures: Mapping[str, Any], mistakes: Sequence[Mistake] = ()) ->
     )
     wording = (
         "figure_text",
+        "epsilon_text",
         "interval_text",
         "budget_text",
         "corruption_text",

@@ -8,7 +8,14 @@ from typing import Any
 
 from lightning_robust._files import printable
 from lightning_robust.reports._audit._thresholds import HEADLINES
-from lightning_robust.reports._audit._wording import difference_unit, figure_text, interval_text, shortened, unit_of
+from lightning_robust.reports._audit._wording import (
+    difference_unit,
+    epsilon_text,
+    figure_text,
+    interval_text,
+    shortened,
+    unit_of,
+)
 
 _ENDS = ("value", "low", "high")
 _NAMING_KEYS = ("name", "group", "class", "label", "predicted", "budget")
@@ -59,8 +66,9 @@ class AuditReport:
         for metric, figure in self.summary.items():
             if not math.isnan(figure["value"]):
                 yield _summary_line(metric, figure)
-        if "epsilon" in figures["privacy"]:
-            yield f"  {'Privacy ε':<26}{figures['privacy']['epsilon']:>8.3f}"
+        if "epsilon" in (privacy := figures["privacy"]):
+            caveat = "" if privacy["guarantee_holds"] else ", but the guarantee does not hold"
+            yield f"  {'Privacy ε':<26}{epsilon_text(privacy['epsilon']):>8}  at δ = {privacy['delta']:g}{caveat}"
         yield from figures["notes"]
         yield ""
         for finding in self.findings:

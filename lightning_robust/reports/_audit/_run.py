@@ -29,10 +29,10 @@ from lightning_robust.reports._audit._report import CSV_HEADER, AuditReport, csv
 from lightning_robust.reports._audit._samples import Samples
 from lightning_robust.reports._audit._sections import sections
 from lightning_robust.reports._audit._settings import Settings, choose_settings
-from lightning_robust.reports._subject import Subject
 from lightning_robust.reports._audit._tallies import Tallies
 from lightning_robust.reports._audit._thresholds import read_thresholds
 from lightning_robust.reports._runs import DEFAULT_EPOCHS
+from lightning_robust.reports._subject import Subject
 
 FORMAT_VERSION = 1
 

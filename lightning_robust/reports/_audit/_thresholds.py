@@ -39,7 +39,7 @@ class Threshold:
     def check(self, figures: Mapping[str, Any]) -> dict[str, Any]:
         """The outcome. A figure that was not measured fails, so that a gate never opens by omission."""
         if self.metric == "epsilon":
-            value = figures["privacy"].get("epsilon", math.nan)
+            value = figures["privacy"]["epsilon"] if figures["privacy"].get("guarantee_holds") else math.nan
         else:
             figure = figures["summary"][self.metric]
             figure = figure.get("difference", {}) if "difference" in self.parts else figure

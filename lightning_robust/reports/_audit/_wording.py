@@ -57,6 +57,15 @@ def budget_text(budget: float) -> str:
     return f"{levels}/255" if 0 < levels <= 32 and math.isclose(levels, budget * 255) else f"{budget:g}"
 
 
+def epsilon_text(epsilon: float) -> str:
+    """Rounded up, so that it never reads better than it is.
+
+    >>> epsilon_text(2.9901)
+    '2.991'
+    """
+    return f"{math.ceil(epsilon * 1000) / 1000:.3f}" if math.isfinite(epsilon) else "∞"
+
+
 def corruption_text(name: str | None) -> str:
     return "Corruption on average" if name is None else name.replace("_", " ").capitalize().replace("Jpeg", "JPEG")
 

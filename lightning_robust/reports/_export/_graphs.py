@@ -21,7 +21,9 @@ def require_onnx() -> None:
         )
 
 
-def save_onnx(module: nn.Module, example: Tensor, path: Path, metadata: Mapping[str, str]) -> Callable[[Tensor], Tensor]:
+def save_onnx(
+    module: nn.Module, example: Tensor, path: Path, metadata: Mapping[str, str]
+) -> Callable[[Tensor], Tensor]:
     """Write the file, and return a function that runs it in ONNX Runtime."""
     import onnxruntime
 

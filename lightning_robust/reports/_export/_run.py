@@ -62,7 +62,9 @@ def export(
     with forked_rng(torch.device("cpu")), torch.no_grad(), tempfile.TemporaryDirectory(".draft", ".", folder) as name:
         draft, module = Path(name), subject.detached_copy()
         generator = torch.Generator().manual_seed(0)
-        example, *batches = (torch.rand(size, *shape, generator=generator) for size in (_TRACED_BATCH, *_CHECKED_BATCHES))
+        example, *batches = (
+            torch.rand(size, *shape, generator=generator) for size in (_TRACED_BATCH, *_CHECKED_BATCHES)
+        )
         expected = _logits(module, batches)
         names = _class_names(class_names or facts.get("class_names"), expected[0].shape[1])
         network = module.model if subject.is_method else module
@@ -115,7 +117,9 @@ def _class_names(names: Sequence[Any] | None, logits: int) -> list[str]:
     return [str(name) for name in names or range(count)]
 
 
-def _write_script(network: nn.Module, draft: Path, batches: Sequence[Tensor], expected: Sequence[Tensor]) -> dict[str, float]:
+def _write_script(
+    network: nn.Module, draft: Path, batches: Sequence[Tensor], expected: Sequence[Tensor]
+) -> dict[str, float]:
     """Writes nothing unless the script and the weights together give the module's own logits."""
     try:
         script = network_script(network)
@@ -138,7 +142,9 @@ def _earlier_files(folder: Path) -> list[str]:
         earlier = []
     present = [file for file in (*_FILES, "model.json") if (folder / file).exists()]
     if foreign := [file for file in present if file not in earlier]:
-        raise FileExistsError(f"{folder / foreign[0]} is not from an export, and would be lost. Use another `output_dir`.")
+        raise FileExistsError(
+            f"{folder / foreign[0]} is not from an export, and would be lost. Use another `output_dir`."
+        )
     return present
 
 

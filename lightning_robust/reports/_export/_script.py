@@ -80,7 +80,10 @@ def _expression(layer: Any, classes: dict[type, str], depth: int) -> str:
     kind = type(layer)
     if kind is nn.Sequential:
         indent = "    " * depth
-        children = (f"{indent}    ({name!r}, {_expression(child, classes, depth + 1)}),\n" for name, child in layer._modules.items())
+        children = (
+            f"{indent}    ({name!r}, {_expression(child, classes, depth + 1)}),\n"
+            for name, child in layer._modules.items()
+        )
         return f"nn.Sequential(OrderedDict([\n{''.join(children)}{indent}]))"
     if kind in _CONSTRUCTORS:
         classes[kind] = f"{_CONSTRUCTORS[kind]}\n{inspect.getsource(kind.forward)}"
@@ -106,7 +109,11 @@ def _replaced_layers(fresh: nn.Module, actual: nn.Module, prefix: str = "") -> I
     for name, layer in actual.named_children():
         made = fresh._modules.get(name)
         is_own = isinstance(layer, CosineHead)
-        if made is None or type(made).__name__ != type(layer).__name__ or not (is_own or made.extra_repr() == layer.extra_repr()):
+        if (
+            made is None
+            or type(made).__name__ != type(layer).__name__
+            or not (is_own or made.extra_repr() == layer.extra_repr())
+        ):
             yield prefix + name, layer
         else:
             yield from _replaced_layers(made, layer, f"{prefix}{name}.")

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+import torch
+
+from lightning_robust.reports._audit._findings import find_weaknesses
+from lightning_robust.reports._audit._population import Population
+from lightning_robust.reports._audit._tallies import Tallies
+
+GROUPS = ["young & north", "young & south", "old & north", "old & south"]
+
+
+def simulated_findings(seed, *, classes=30, size=1200, right=None, withstands=None, survives=None, flips=0.01):
+    """A model that is right, withstands fog and survives an attack with chances that may depend on class and group."""
+    generator = torch.Generator().manual_seed(seed)
+    target, group = (torch.randint(count, (size,), generator=generator) for count in (classes, len(GROUPS)))
+
+    def chance(rule, default):
+        return torch.rand(1, size, generator=generator) < (default if rule is None else rule(target, group))
+
+    tallies = Tallies(1, classes)
+    tallies.num_groups, clean = len(GROUPS), chance(right, 0.75)
+    tallies.clean.add(clean, group * classes + target)
+    for name in ["fog", "snow", "frost", "contrast", "pixelate", "spatter"]:
+        corrupted = clean & chance(withstands if name == "fog" else None, 0.88)
+        tallies.corrupted[name].add(corrupted, group)
+        tallies.drops[name].add(clean.float() - corrupted.float(), group)
+    tallies.attacked[0.0].add(clean, target)
+    tallies.attacked[8 / 255].add(clean & chance(survives, 0.6), target)
+    tallies.flips.add(chance(None, flips), torch.zeros_like(target))
+    counts = np.geomspace(1000, 10, classes).astype(int)
+    return find_weaknesses(tallies, Population([f"c{index}" for index in range(classes)], GROUPS, counts))
+
+
+@pytest.mark.parametrize(("classes", "size"), [(3, 120), (300, 3000)])
+def test_a_model_without_a_weakness_seldom_gets_a_finding(classes, size):
+    alarms = [bool(simulated_findings(seed, classes=classes, size=size)) for seed in range(100)]
+    assert np.mean(alarms) <= 0.05
+
+
+@pytest.mark.parametrize(
+    ("weakness", "kind", "named"),
+    [
+        ({"right": lambda y, g: torch.where(y == 7, 0.3, 0.8)}, "class", "“c7”"),
+        ({"right": lambda y, g: torch.where(y >= 20, 0.7, 0.85), "size": 1500}, "class", "rarest"),
+        ({"right": lambda y, g: torch.where(g == 2, 0.6, 0.8)}, "group", "“old & north”"),
+        (
+            {"right": lambda y, g: 0.8 + (g == 1) * torch.tensor([-0.3, 0.15, 0.15])[y], "classes": 3},
+            "intersection",
+            "“c0”",
+        ),
+        ({"withstands": lambda y, g: torch.where(g == 3, 0.6, 0.97)}, "unequal_degradation", "“old & south”"),
+        ({"withstands": lambda y, g: 0.6}, "degradation", "Fog"),
+        ({"survives": lambda y, g: torch.where(y >= 20, 0.5, 0.8)}, "tail_attack", "rarest"),
+        ({"survives": lambda y, g: 0.2}, "tail_attack", "overturns"),
+        ({"flips": 0.15}, "drift", "Faint noise"),
+    ],
+)
+def test_a_planted_weakness_is_found_and_named(weakness, kind, named):
+    titles = {finding.kind: finding.title for finding in simulated_findings(0, **weakness)}
+    assert named in titles[kind]
+
+
+def test_a_gap_that_is_certain_but_tiny_is_no_finding():
+    assert not simulated_findings(0, classes=3, size=200_000, right=lambda y, g: torch.where(y == 0, 0.72, 0.75))
