@@ -127,6 +127,10 @@ def _full_precision(device: torch.device) -> Iterator[None]:
     """Norms must describe the very sums they bound, so neither may use autocast, TF32 or bf16 products."""
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            cudnn = torch.backends.cudnn
+            kept = {"enabled": cudnn.enabled, "benchmark": cudnn.benchmark, "deterministic": cudnn.deterministic}
+            stack.enter_context(cudnn.flags(**kept, allow_tf32=False))
         # Reading the setting fails if the program has chosen precisions per backend.
         with suppress(RuntimeError):
             if (precision := torch.get_float32_matmul_precision()) != "highest":

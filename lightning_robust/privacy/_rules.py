@@ -4,7 +4,6 @@ Every function here treats the rows of its first axis separately. Whether those 
 is for the caller to establish.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_robust.privacy._convolution import Convolution, Geometry
 from lightning_robust.privacy._forms import Dense, Form, Lookup, Outer
 
 Arguments = dict[str, Any]
@@ -42,54 +42,15 @@ def _linear(call: Arguments, role: str, grads: Tensor, records: int) -> Form:
         return Dense(grads.sum(2) if grads.shape[2] > 1 else grads)
     fan_in = call["input"].shape[-1]
     inputs = call["input"].reshape(records, 1, -1, fan_in)
-    return Outer(inputs, grads, lambda rows: rows.to(grads.dtype), fan_in).cheapest()
+    return Outer(inputs, grads, lambda rows: rows, fan_in).cheapest()
 
 
 def _convolution(call: Arguments, role: str, grads: Tensor, records: int) -> Form:
     if role == "bias":
         return _per_channel(grads, records)
-    weight, groups = call["weight"], call.get("groups", 1)
-    # (B·k, G·P, ...) to (B, G, k·T, P): a record may own k consecutive rows.
-    grads = grads.reshape(records, -1, groups, len(weight) // groups, math.prod(grads.shape[2:]))
-    grads = grads.permute(0, 2, 1, 4, 3).flatten(2, 3)
     options = {name: call[name] for name in ("stride", "padding", "dilation", "groups") if name in call}
-    patches = partial(_patches, kernel=weight.shape[2:], dtype=grads.dtype, **options)
-    return Outer(call["input"].unflatten(0, (records, -1)), grads, patches, weight[0].numel()).cheapest()
-
-
-def _patches(
-    inputs: Tensor,
-    *,
-    kernel: Sequence[int],
-    dtype: torch.dtype,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor:
-    """``(B, k, C, ...)`` to ``(B, G, k·T, D)``, through views that hold for any memory format."""
-    axes = len(kernel)
-    stride, dilation = _per_axis(stride, axes), _per_axis(dilation, axes)
-    spans = [step * (size - 1) for step, size in zip(dilation, kernel, strict=True)]
-    if padding == "same":
-        margins = [(span // 2, span - span // 2) for span in spans]
-    else:
-        margins = [(margin, margin) for margin in _per_axis(0 if padding == "valid" else padding, axes)]
-    windows = F.pad(inputs.to(dtype), [side for margin in reversed(margins) for side in margin])
-    for axis in range(axes):
-        windows = windows.unfold(3 + axis, spans[axis] + 1, stride[axis])[..., :: dilation[axis]]
-    windows = windows.unflatten(2, (groups, -1))
-    places, offsets = range(4, 4 + axes), range(4 + axes, 4 + 2 * axes)
-    fan_in = windows.shape[3] * math.prod(kernel)
-    # The copy is quickest with the longer run of neighbours innermost.
-    if windows.shape[places[-1]] > kernel[-1]:
-        return windows.permute(0, 2, 3, *offsets, 1, *places).reshape(len(inputs), groups, fan_in, -1).mT
-    return windows.permute(0, 2, 1, *places, 3, *offsets).reshape(len(inputs), groups, -1, fan_in)
-
-
-def _per_axis(value: int | Sequence[int], axes: int) -> list[int]:
-    values = [value] if isinstance(value, int) else list(value)
-    return values * (axes // len(values))
+    inputs, grads = (rows.unflatten(0, (records, -1)) for rows in (call["input"], grads))
+    return Convolution(inputs, grads, Geometry.of(call["weight"], **options)).cheapest()
 
 
 def _per_channel(values: Tensor, records: int) -> Form:

@@ -12,11 +12,11 @@ from lightning_robust.privacy._gradients import ClippedSum
 def one_at_a_time(model, inputs, target, criterion=None):
     """Each record's whole gradient, ``(B, n)``."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    rows = []
-    for record, label in zip(inputs.split(1), target.split(1), strict=True):
+    rows = weights[0].new_empty(len(inputs), sum(weight.numel() for weight in weights))
+    for row, record, label in zip(rows, inputs.split(1), target.split(1), strict=True):
         loss = (criterion or F.cross_entropy)(model(record.clone()), label).sum()
-        rows.append(flat(torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)))
-    return torch.stack(rows)
+        row.copy_(flat(torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)))
+    return rows
 
 
 def flat(tensors):
@@ -33,7 +33,8 @@ def assert_equals_the_loop(model, inputs, *, general=(), target=None, criterion=
     clipping = ConstantClipping(max(1e-6, norms.mean().item()))
     sums, measured = clipped_gradients(model, inputs, target, clipping, criterion)
     assert_close(measured, norms, rtol=1e-9, atol=1e-12)
-    assert_close(flat(sums.values()), norms.clamp(min=clipping.bound).reciprocal() @ rows, rtol=1e-8, atol=1e-10)
+    error = flat(sums.values()).addmv_(rows.T, norms.clamp(min=clipping.bound).reciprocal(), alpha=-1)
+    assert error.norm() < 1e-8
     assert all(weight.grad is None for weight in model.parameters())
     if general is not None:
         assert ClippedSum(model, clipping, criterion).plan(inputs, target).general == set(general)

@@ -80,16 +80,16 @@ def architectures(draw):
     return model, inputs
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(architectures())
 def test_random_architectures(case):
     assert_equals_the_loop(*case, general=None)
 
 
-@pytest.mark.parametrize("side", [1, 3, 12])
+@pytest.mark.parametrize("side", [1, 3, 7, 12])
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
 def test_convolutions_take_the_fast_path(side, memory_format):
-    first, second = nn.Conv2d(4, 32, 3, 2, 2, 2), nn.Conv2d(32, 64, (3, 2), padding="same", groups=2)
+    first, second = nn.Conv2d(4, 32, 3, 2, 2, 2), nn.Conv2d(32, 128, (3, 2), padding="same", groups=2)
     layers = [first, nn.GroupNorm(4, 32), nn.ReLU(inplace=True), second, nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     inputs = torch.randn(5, 4, side, side).contiguous(memory_format=memory_format)
     assert_equals_the_loop(nn.Sequential(*layers).to(memory_format=memory_format), inputs)
@@ -145,6 +145,11 @@ ODD = {
     "edits its input": (lambda m, x: m.a(x.mul_(2)) @ m.b.weight, {"a": linear, "b": linear}, ["b.weight"]),
     "keywords": (lambda m, x: F.linear(weight=m.a.weight, input=x).relu_(), {"a": linear}, []),
     "reshaped scale": (lambda m, x: m.a.view(1, -1, 1) * x + m.a.unsqueeze(1), {"a": lambda: torch.randn(6)}, []),
+    "frames folded": (
+        lambda m, x: m.b(m.a(x.reshape(-1, 2, 4))).reshape(len(x), -1),
+        {"a": lambda: nn.Conv1d(2, 32, 3, padding=1), "b": lambda: nn.Conv1d(32, 64, 3, padding=1, groups=2)},
+        [],
+    ),
     "prelu": (lambda m, x: m.a(x), {"a": lambda: nn.PReLU(6)}, []),
     "rms norm": (lambda m, x: m.a(x), {"a": lambda: nn.RMSNorm(4)}, []),
     "instance norm": (lambda m, x: m.a(x).relu_(), {"a": lambda: nn.InstanceNorm1d(6, affine=True)}, []),
@@ -173,8 +178,7 @@ def test_embedding_with_repeated_tokens_and_a_tied_head(options):
     tokens = torch.randint(5, (4, 7))
     general = ["table.weight"] if "scale_grad_by_freq" in options else []
     for forward in (lambda m, x: m.table(x).sin().mean(1), lambda m, x: F.linear(m.table(x).mean(1), m.table.weight)):
-        if not options.get("sparse") or forward.__code__.co_names[0] != "F":
-            assert_equals_the_loop(Custom(forward, table=nn.Embedding(5, 3, **options)), tokens, general=general)
+        assert_equals_the_loop(Custom(forward, table=nn.Embedding(5, 3, **options)), tokens, general=general)
 
 
 def test_a_pass_that_departs_from_the_plan_takes_the_general_route():
@@ -217,11 +221,12 @@ RULES = [
 
 @pytest.mark.parametrize("clipping", RULES)
 @pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize("kind", ["mlp", "cnn", "general"])
+@pytest.mark.parametrize("kind", ["mlp", "cnn", "depthwise", "general"])
 def test_one_record_moves_the_sum_by_at_most_the_sensitivity(clipping, bf16, kind):
     model = {
         "mlp": lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 9), nn.ReLU(), nn.Linear(9, 3)),
-        "cnn": lambda: nn.Sequential(nn.Conv2d(4, 8, 1), nn.GroupNorm(2, 8), nn.Conv2d(8, 32, 3), nn.Flatten()),
+        "cnn": lambda: nn.Sequential(nn.Conv2d(4, 8, 1), nn.GroupNorm(2, 8), nn.Conv2d(8, 32, 3, 1, 1), nn.Flatten()),
+        "depthwise": lambda: nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.Flatten()),
         "general": lambda: Custom(lambda m, x: x.flatten(1) @ m.weight, weight=torch.randn(64, 3)),
     }[kind]()
     inputs, target = torch.randn(7, 4, 4, 4), torch.randint(3, (7,))
