@@ -27,7 +27,7 @@ REMEDIES = {
     ),
     "group": Remedy("GroupDRO", "It shifts the loss towards whichever group is doing worst.", {}),
     "intersection": Remedy(
-        "GroupDRO", "It shifts the loss towards the worst pair of group and class.", {"per_label": True}
+        "GroupDRO", "It shifts the loss towards the worst pair of group and class.", {"by": "group_and_label"}
     ),
     "unequal_degradation": Remedy("FairSAM", "It seeks weights that are flat for every group alike.", {}),
     "degradation": Remedy(
