@@ -1,12 +1,17 @@
 """The argument parser that all subcommands use."""
 
+from numbers import Number
 from typing import Any, NoReturn
 
 import yaml
 from jsonargparse import Namespace
+from jsonargparse.typing import register_type
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_robust.reports._parse_errors import plain_cause
+
+# torchvision types some arguments, such as a rotation's degrees, as Number, which a saved config would garble.
+register_type(Number, serializer=float, deserializer=float, fail_already_registered=False)
 
 
 class Parser(LightningArgumentParser):

@@ -60,9 +60,10 @@ class Discovery:
     def _count_classes(self) -> int:
         if self._num_classes is None:
             if self._network is not None:
-                device = next(self._network.parameters(), torch.empty(0)).device
+                weight, inputs = next(self._network.parameters(), torch.empty(0)), self._sample_inputs()
+                inputs = inputs.to(weight if inputs.is_floating_point() else weight.device)
                 with torch.no_grad(), evaluation_mode(self._network):
-                    self._num_classes = int(self._network(self._sample_inputs().to(device)).shape[-1])
+                    self._num_classes = int(self._network(inputs).shape[-1])
             elif self._stage == "predict":
                 raise ValueError("The network is not built yet. Pass `ckpt_path`, or `num_classes`.")
             else:
