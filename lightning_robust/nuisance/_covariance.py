@@ -29,7 +29,7 @@ class Covariance(nn.Module):
         variances: ``(d,)``, or one number for every coordinate.
 
     Attributes:
-        spectrum: The leading eigenvalues before truncation, if an estimator made this covariance; else empty.
+        spectrum: The leading eigenvalues before truncation, if this covariance was estimated or cut; else empty.
         spectrum_total: The sum of all eigenvalues before truncation.
 
     >>> (LowRankCovariance(torch.ones(4, 1)) + IsotropicCovariance(0.5)).trace()
@@ -186,7 +186,8 @@ class LowRankCovariance(Covariance):
         kept = int(values.count_nonzero())
         kept = kept if rank is None else min(kept, whole_number("rank", rank, at_most=len(values)))
         covariance = cls(vectors[:, :kept] * values[:kept].sqrt())
-        covariance.spectrum, covariance.spectrum_total = values.float(), values.sum().float()
+        if kept < values.count_nonzero():
+            covariance.spectrum, covariance.spectrum_total = values.float(), values.sum().float()
         return covariance
 
 

@@ -1,6 +1,5 @@
 """What all estimators of Σ share."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, Literal
@@ -9,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_robust._checks import whole_number
-from lightning_robust._distributed import rank as process_rank
 from lightning_robust._passes import evaluation_mode
 from lightning_robust.nuisance._covariance import Covariance
 from lightning_robust.nuisance._moments import SecondMoment
 from lightning_robust.nuisance._reading import Reading
-from lightning_robust.nuisance._spectrum import EigengapWarning, eigengap
+from lightning_robust.nuisance._spectrum import warn_unless_good
 
 LARGEST_RANK = 2048
 
@@ -62,8 +60,7 @@ class Estimator:
         reading = Reading(data=data, shifted=shifted, model=model, encode=encode, max_samples=self.max_samples)
         with torch.no_grad(), nullcontext() if model is None else evaluation_mode(model):
             covariance = self._estimate(reading)
-        if len(covariance.spectrum) and process_rank() == 0 and (gap := eigengap(covariance)).verdict != "good":
-            warnings.warn(str(gap), EigengapWarning, stacklevel=2)
+        warn_unless_good(covariance)
         return covariance
 
     def _estimate(self, reading: Reading) -> Covariance:

@@ -177,6 +177,4 @@ class AttackEstimator(LowRankEstimator):
         device = next(reading.model.parameters(), torch.empty(0)).device
         for inputs, target in reading.labelled(reading.data):
             inputs = inputs.to(device)
-            with torch.enable_grad():
-                attacked = self.attack(reading.model, inputs, target.to(device))
-            yield reading.difference(inputs, attacked)
+            yield reading.difference(inputs, self.attack(reading.model, inputs, target.to(device)))

@@ -73,8 +73,9 @@ class SecondMoment:
         if self._filled:
             rows = self._rows[: self._filled]
             self._filled = min(self._filled, self.width, rows.shape[1])
-            _, rotation = torch.linalg.eigh((rows @ rows.T).cpu().double())
-            self._rows[: self._filled] = rotation.flip(1)[:, : self._filled].T.to(rows) @ rows
+            with torch.autocast(rows.device.type, enabled=False):
+                _, rotation = torch.linalg.eigh((rows @ rows.T).cpu().double())
+                self._rows[: self._filled] = rotation.flip(1)[:, : self._filled].T.to(rows) @ rows
 
     def _merged_rows(self) -> Tensor:
         rows = self._rows[: self._filled].cpu()

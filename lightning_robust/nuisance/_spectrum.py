@@ -1,12 +1,14 @@
 """Whether an estimated subspace stands clear of the rest of the spectrum."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from lightning_robust._checks import whole_number
+from lightning_robust._distributed import rank as process_rank
 from lightning_robust._files import replacing
 from lightning_robust.nuisance._covariance import Covariance
 
@@ -51,11 +53,12 @@ class Eigengap:
     def __str__(self) -> str:
         advice = ""
         if self.suggested_rank != self.rank and _ratio(self.eigenvalues, self.suggested_rank) >= GOOD_GAP:
-            advice = f" Suggested rank: {self.suggested_rank}."
+            share = self.explained * sum(self.eigenvalues[: self.suggested_rank]) / sum(self.eigenvalues[: self.rank])
+            advice = f" Suggested rank: {self.suggested_rank}, which keeps {share:.0%}."
         elif self.verdict != "good":
             advice = " No rank has a good gap: use more samples, or an isotropic covariance."
         return (
-            f"The eigengap at rank {self.rank} is {self.verdict}: ratio {self.ratio:.3g}, with "
+            f"The eigengap at rank {self.rank} is {self.verdict}: ratio {self.ratio:.4g}, with "
             f"{self.explained:.0%} of the nuisance's energy kept. {_MEANING[self.verdict]}{advice}"
         )
 
@@ -75,7 +78,7 @@ class Eigengap:
         axes.axvline(self.suggested_rank + 0.5, color="C2", linestyle=":", label=f"suggested: {self.suggested_rank}")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.set(xlabel="direction", ylabel="eigenvalue")
-        axes.set_title(f"Eigengap at rank {self.rank}: {self.ratio:.3g}, {self.verdict}")
+        axes.set_title(f"Eigengap at rank {self.rank}: {self.ratio:.4g}, {self.verdict}")
         axes.legend()
         if path is not None:
             with replacing(path) as draft:
@@ -112,6 +115,11 @@ def eigengap(covariance: Covariance, *, rank: int | None = None) -> Eigengap:
         suggested_rank=suggest_rank(values, total),
         eigenvalues=values,
     )
+
+
+def warn_unless_good(covariance: Covariance) -> None:
+    if len(covariance.spectrum) and process_rank() == 0 and (gap := eigengap(covariance)).verdict != "good":
+        warnings.warn(str(gap), EigengapWarning, stacklevel=3)
 
 
 def suggest_rank(values: tuple[float, ...], total: float) -> int:

@@ -19,6 +19,7 @@ from lightning_robust.models._activations import changing_output, first_tensor, 
 from lightning_robust.models._head import find_head, find_layer, recording_inputs
 from lightning_robust.nuisance import Covariance, IsotropicCovariance
 from lightning_robust.nuisance._probes import Probes
+from lightning_robust.nuisance._spectrum import warn_unless_good
 from lightning_robust.penalties._base import Penalty, Step
 from lightning_robust.penalties._replay import Replay
 
@@ -82,6 +83,7 @@ class MatchingPenalty(Penalty):
                 "LowRankCovariance(factor), LowRankCovariance.from_matrix(matrix) or an estimator's result."
             )
         self.covariance: Covariance = IsotropicCovariance() if covariance is None else covariance
+        warn_unless_good(self.covariance)
         self.weight = number("weight", weight, at_least=0)
         self.cap = None if cap is None else number("cap", cap, above=0)
         self.warmup = number("warmup", warmup, at_least=0, below=1)

@@ -81,6 +81,12 @@ def test_a_failed_eigengap_warns_before_the_first_step():
         fit(PMH(network(), covariance=noise), loader(6000, 500), callbacks=[Stop()])
 
 
+def test_a_stored_estimate_with_a_failed_eigengap_warns_again():
+    LowRankCovariance.from_matrix(torch.eye(16), rank=3).save("sigma.npz")
+    with pytest.warns(EigengapWarning, match="rank 3 is failed"):
+        PMH(covariance=CovarianceFile("sigma.npz"))
+
+
 @pytest.mark.filterwarnings("ignore::lightning_robust.nuisance.EigengapWarning")
 @pytest.mark.parametrize(
     ("refresh_every", "changes"), [(None, [True] * 3), (2, [False, True, False]), (0, [False] * 3)]
