@@ -129,6 +129,7 @@ REFUSED = {
     "empty": ("", "loans.csv is empty"),
     "only blank lines": ("\n" * 1000, "no rows"),
     "only a header": (csv_text([]), "no rows below its header"),
+    "one endless line": ("x" * 1_000_001, "line 1 has over 1,000,000 characters"),
     "gzip": (gzip.compress(CLEAN.encode(), mtime=0), "Unpack it"),
     "cut short": (CLEAN[:-15], "line 7 has 3 cells, but there are 5 columns"),
     "unquoted separator": (CLEAN.replace('"Köln, Nord"', "Köln, Nord"), "line 3 has 6 cells"),

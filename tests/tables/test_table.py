@@ -112,6 +112,14 @@ def test_gaps_in_training_get_features_of_their_own():
     torch.testing.assert_close(inputs, torch.tensor([[-1.0, 0, 0, 0, 1], [0, 1, 0, 1, 0], [1, 0, 0, 0, 1]]))
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_number_can_stand_for_a_gap(suffix):
+    frame = pd.DataFrame({"x": [1.0, -999.0, 3.0], "outcome": ["no", "yes", "no"]})
+    getattr(frame, f"to_{suffix}")(f"t.{suffix}", index=False)
+    data = fitted(Table(f"t.{suffix}", target="outcome", missing_values=[-999]))
+    assert inputs_of(data.train).tolist() == [[-1, 0], [0, 1], [1, 0]]
+
+
 def test_encoders_fitted_on_a_public_table_do_not_depend_on_the_private_rows():
     public = write("public.csv", csv_text([row[:4] for row in ROWS], HEADER[:4]))
     states = []

@@ -229,16 +229,16 @@ class Sheet:
     def numbers_where_possible(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """A column as float64, and a mask of the cells that are neither numbers nor missing."""
         cells = self.columns[self.find(name)]
+        markers = to_numbers(pa.array(self.missing_values, pa.string()), ".")
         if pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type):
             values = _joined(cells).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-            markers = to_numbers(pa.array(self.missing_values, pa.string()), ".")
             return np.where(np.isin(values, markers) | np.isinf(values), np.nan, values), np.isinf(values)
         codes, texts = self.distinct(name)
         values = np.empty(len(self))
         for file in range(len(self.origins)):
             rows = self.files == file
             values[rows] = to_numbers(texts, self._decimal_mark(name, file, codes, texts))[codes[rows]]
-        return values, np.isnan(values) & ~_is_empty(texts)[codes]
+        return np.where(np.isin(values, markers), np.nan, values), np.isnan(values) & ~_is_empty(texts)[codes]
 
     @cached_property
     def _names(self) -> dict[str, str]:

@@ -73,7 +73,7 @@ class Table(FeatureSource):
         channels: int = 3,
         mirror_keeps_label: bool = True,
         drop_incomplete: bool = False,
-        missing_values: list[str] | None = None,
+        missing_values: list[str | int | float] | None = None,
         match_case: bool = False,
         decimal: str | None = None,
         encoding: str | None = None,

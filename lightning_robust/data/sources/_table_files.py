@@ -73,6 +73,11 @@ def read_table(
         return _read_workbook(Origin(path, "row", decimal), keys, worksheet)
     with _text_files.opened(path, encoding) as text:
         preview = text.read(_PREVIEW_CHARACTERS).split("\n")
+        if len(preview[0]) == _PREVIEW_CHARACTERS:
+            raise ValueError(
+                f"{path}, line 1 has over {_PREVIEW_CHARACTERS:,} characters, which is the limit for a header. "
+                "Check that the file is a table with a row per line."
+            )
         previews = {mark: _preview(path, preview, mark) for mark in _DELIMITERS}
         headers = {mark: _find_header(records, keys) for mark, records in previews.items()}
         delimiter = max(headers, key=lambda mark: headers[mark][:3])
