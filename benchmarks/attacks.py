@@ -65,8 +65,8 @@ def _evaluation(device: torch.device) -> Iterator[Figure]:
         with torch.no_grad():
             return (model(adversarial).argmax(1) == labels).float().mean().item()
 
-    low, high = 0.0, 0.4
-    for _ in range(7):
+    low, high = 0.0, 0.25
+    for _ in range(6):
         attack = PGD((low + high) / 2, steps=20)
         low, high = (attack.eps, high) if accuracy(attack) > 0.3 else (low, attack.eps)
     calls = {"dropping": lambda: accuracy(attack), "plain": lambda: accuracy_without_dropping(attack)}
@@ -84,11 +84,12 @@ def _trained_on_digits(device: torch.device) -> tuple[nn.Module, Tensor, Tensor]
 
     digits = load_digits()
     images = torch.tensor(digits.images / 16, dtype=torch.float32, device=device)[:, None]
+    images = nn.functional.interpolate(images, size=24, mode="bilinear")
     labels = torch.tensor(digits.target, device=device)
-    model = build_model("cnn", images.shape[1:], 10, channels=(32, 64)).to(device)
+    model = build_model("cnn", images.shape[1:], 10).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for rows in torch.randint(1500, (100, 64)):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
         optimizer.step()
-    return model.eval(), images[1500:], labels[1500:]
+    return model.eval(), images[1500:1756], labels[1500:1756]

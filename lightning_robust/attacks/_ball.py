@@ -29,7 +29,7 @@ class Ball:
         """The steepest move of length `size`, projected. A NaN in `gradient` counts as zero."""
         gradient = gradient.nan_to_num()
         if self.norm == "linf":
-            return self.project(points.add(gradient.sign_(), alpha=size))
+            return torch.add(points, gradient.sign_(), alpha=size, out=gradient).clamp_(self._lower, self._upper)
         # Squaring a tiny gradient would underflow, and a huge one overflow.
         gradient = gradient / _lengths(gradient, math.inf)
         return self.project(points.add(gradient / _lengths(gradient), alpha=size))
@@ -37,7 +37,7 @@ class Ball:
     def uniform_start(self, generator: torch.Generator) -> Tensor:
         """One point per row, uniform in the ball before it is clipped to the bounds."""
         if self.norm == "linf":
-            offsets = 2 * self._uniform(generator, self.centre.shape[1:]) - 1
+            offsets = self._uniform(generator, self.centre.shape[1:]).mul_(2).sub_(1)
         else:
             direction = self._normal(generator)
             radius = self._uniform(generator, (1,) * (self.centre.ndim - 1)) ** (1 / self.centre[0].numel())
@@ -56,7 +56,7 @@ class Ball:
         return torch.where(outside, rounded.nextafter(self.centre.to(dtype)), rounded)
 
     def _clip(self, points: Tensor) -> Tensor:
-        return points if self.bounds is None else points.clamp(*self.bounds)
+        return points if self.bounds is None else points.clamp_(*self.bounds)
 
     def _normal(self, generator: torch.Generator) -> Tensor:
         return torch.special.ndtri(self._uniform(generator, self.centre.shape[1:]).clamp(1e-7, 1 - 1e-7))

@@ -24,12 +24,21 @@ def log_odds_of_error(logits: Tensor, target: Tensor) -> Tensor:
     """log((1 − p_y)/p_y), of which cross-entropy is the softplus.
 
     The two gradients have the same direction, but this one does not round to zero on a confident network.
+    """
+    own, others = _own_and_others(logits, target)
+    return others.logsumexp(1) - own
+
+
+def soft_margin(logits: Tensor, target: Tensor) -> Tensor:
+    """Has the gradient of :func:`log_odds_of_error` at less cost, for where the value itself is not needed.
+
     Soft labels have no such form, and get cross-entropy itself.
     """
     if target.ndim == 2:
         return F.cross_entropy(logits, target, reduction="none")
-    own, others = _own_and_others(logits, target)
-    return others.logsumexp(1) - own
+    column = target[:, None]
+    slopes = logits.detach().scatter(1, column, -torch.inf).softmax(1).scatter_(1, column, -1)
+    return (slopes * logits).sum(1)
 
 
 def _own_and_others(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

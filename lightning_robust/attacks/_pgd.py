@@ -11,7 +11,7 @@ from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust.attacks._ball import Ball
 from lightning_robust.attacks._base import Attack, Findings, check_logits
 from lightning_robust.attacks._isolation import Network, at_least_fp32, isolated, ordinary
-from lightning_robust.attacks._objectives import is_right, log_odds_of_error, margin
+from lightning_robust.attacks._objectives import is_right, log_odds_of_error, margin, soft_margin
 
 _OBJECTIVES = {"cross_entropy": log_odds_of_error, "margin": margin}
 # A fall in the objective that is smaller than this share of it may be a rounding error.
@@ -79,7 +79,7 @@ class PGD(Attack):
             if not is_checked:
                 check_logits(logits, target)
                 is_checked, target = True, target if target.ndim == 2 else target.long()
-            return _OBJECTIVES[self.loss](logits, target)
+            return margin(logits, target) if self.loss == "margin" else soft_margin(logits, target)
 
         # Ranking restarts by the margin prefers one that fools the network to one that does not.
         return self._best_start(model, inputs, objective, lambda logits: margin(logits, target), None)
@@ -128,7 +128,7 @@ class PGD(Attack):
         start_noise: float | None,
     ) -> Tensor:
         def logits_at(points: Tensor) -> Tensor:
-            logits = model(points.to(inputs.dtype, copy=True))
+            logits = model(points.to(inputs.dtype))
             return at_least_fp32(logits) if isinstance(logits, Tensor) else logits
 
         with isolated(model, inputs.device, full_precision=False):
@@ -170,30 +170,31 @@ class PGD(Attack):
 
     def _search_once(self, model: Network, ball: Ball, labels: Tensor, generator: torch.Generator) -> Findings:
         adversarial, rows = ball.centre.clone(), torch.arange(len(labels), device=labels.device)
-        fooled, had_gradient, was_broken = torch.zeros(3, len(labels), dtype=torch.bool, device=labels.device)
-        values_seen = ball.centre.new_zeros(self.steps + 1, len(labels))
+        fooled = torch.zeros_like(labels, dtype=torch.bool)
+        values_seen, slopes_seen = ball.centre.new_zeros(2, self.steps + 1, len(labels))
         points = self._start(ball, generator)
         for step in range(self.steps + 1):
             moves_on = step < self.steps
-            points = points.detach().requires_grad_(moves_on)
-            logits = model(points)
-            values = _OBJECTIVES[self.loss](logits, labels[rows])
-            values_seen[step, rows] = values.detach().to(values_seen.dtype)
-            holds = is_right(logits, labels[rows])
-            adversarial[rows[~holds]], fooled[rows] = points.detach()[~holds], ~holds
-            if not moves_on or not holds.any():
+            logits = model(points := points.detach().requires_grad_(moves_on))
+            values = _OBJECTIVES[self.loss](logits, labels)
+            values_seen[step].index_copy_(0, rows, values.detach().to(values_seen.dtype))
+            holds = is_right(logits.detach(), labels)
+            kept = holds.nonzero()[:, 0]
+            if drops := len(kept) < len(rows):
+                lost = (~holds).nonzero()[:, 0]
+                adversarial[rows[lost]], fooled[rows[lost]] = points.detach()[lost], True
+            if not moves_on or len(kept) == 0:
                 break
             gradient = _input_gradient(values, points)
             gradient = torch.zeros_like(points) if gradient is None else gradient
-            largest = gradient.flatten(1).abs().amax(1)
-            had_gradient[rows] |= largest > 0
-            was_broken[rows] |= ~largest.isfinite()
+            slopes_seen[step].index_copy_(0, rows, gradient.flatten(1).abs().amax(1))
             points = ball.step(points.detach(), gradient, self._step_length)
-            if not holds.all():
-                rows, points, ball = rows[holds], points[holds], ball.select(holds)
+            if drops:
+                rows, labels, points, ball = rows[kept], labels[kept], points[kept], ball.select(kept)
+        steepest = slopes_seen.amax(0)
         first = values_seen[0]
         only_fell = values_seen[1:].amax(0) < first - _NOISE * (1 + first.abs())
-        return Findings(adversarial, fooled, ~had_gradient | was_broken | only_fell)
+        return Findings(adversarial, fooled, (steepest == 0) | ~steepest.isfinite() | only_fell)
 
 
 class FGSM(PGD):

@@ -13,7 +13,7 @@ from lightning_robust._checks import number
 from lightning_robust._passes import forked_rng, frozen_statistics
 from lightning_robust.attacks import PGD
 from lightning_robust.attacks._isolation import at_least_fp32
-from lightning_robust.attacks._objectives import log_odds_of_error, margin
+from lightning_robust.attacks._objectives import margin, soft_margin
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._attack import AttackEvaluation
 from lightning_robust.callbacks._evaluation import log_figures
@@ -80,7 +80,7 @@ class AdversarialTraining(RobustModule):
         """What `attack` ascends. Unless `exact`, only the direction of each sample's gradient is that loss's."""
         if self.attack.loss == "margin":
             return margin(logits, target)
-        return F.cross_entropy(logits, target, reduction="none") if exact else log_odds_of_error(logits, target)
+        return F.cross_entropy(logits, target, reduction="none") if exact else soft_margin(logits, target)
 
     def _ascend(
         self,
