@@ -141,7 +141,7 @@ class CorruptedDataModule(LightningDataModule):
         return object.__new__, (type(self),), vars(self)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "datamodule" not in vars(self):
+        if name.startswith("__") or "datamodule" not in vars(self):
             raise AttributeError(name)
         return getattr(self.datamodule, name)
 

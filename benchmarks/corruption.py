@@ -1,0 +1,76 @@
+"""Corruptions against imagecorruptions-imaug, SAM's and FairSAM's steps against ERM's, and the memory of 19 × 5."""
+
+import statistics
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from PIL import Image
+from sklearn.datasets import load_sample_images
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.harness import Figure, call_seconds, peak_megabytes, step_seconds
+from lightning_robust import ERM, SAM, FairSAM
+from lightning_robust.corruptions import CORRUPTIONS, corrupt
+from lightning_robust.data import CorruptedDataModule
+
+SAMPLES, SHAPE = 512, (3, 32, 32)
+
+
+def run(device: torch.device) -> Iterator[Figure]:
+    yield from against_the_fork(device, side=32, batch_size=128, peer_images=16, target=5)
+    yield from against_the_fork(device, side=224, batch_size=8, peer_images=1, target=2)
+    yield from steps(device)
+    yield memory(device)
+
+
+def against_the_fork(
+    device: torch.device, *, side: int, batch_size: int, peer_images: int, target: float
+) -> Iterator[Figure]:
+    """Time per uint8 image at severity 3 of ImageNet-C's table, the only one that the fork has."""
+    import cv2
+    import imagecorruptions
+
+    cv2.setNumThreads(torch.get_num_threads())
+    photo = np.array(Image.fromarray(load_sample_images().images[0]).resize((side, side)))
+    images = torch.from_numpy(photo).permute(2, 0, 1).repeat(batch_size, 1, 1, 1).to(device)
+    speedups = {}
+    for name in CORRUPTIONS:
+        calls = {
+            "ours": partial(corrupt, images, name, 3, preset="imagenet", seed=0),
+            "fork": lambda name=name: [imagecorruptions.corrupt(photo, 3, name) for _ in range(peer_images)],
+        }
+        seconds = call_seconds(calls, device, rounds=3)
+        speedups[name] = (seconds["fork"] / peer_images) / (seconds["ours"] / batch_size)
+    mean, slowest = statistics.geometric_mean(speedups.values()), min(speedups, key=speedups.get)
+    yield Figure(f"Corruptions at {side} px, speed-up over the fork (geometric mean)", mean, at_least=target)
+    yield Figure(f"Corruptions at {side} px, smallest speed-up ({slowest})", speedups[slowest])
+
+
+def steps(device: torch.device) -> Iterator[Figure]:
+    for network, batch_size in (("cnn", 128), ("resnet32", 32)):
+        loader = DataLoader(random_images(8 * batch_size), batch_size)
+        methods = {method.__name__: partial(method, network) for method in (ERM, SAM, FairSAM)}
+        seconds = step_seconds(methods, loader, device, steps=4, rounds=3)
+        for name in ("SAM", "FairSAM"):
+            yield Figure(f"{name} step over an ERM step, {network}", seconds[name] / seconds["ERM"], at_most=2.1)
+
+
+def memory(device: torch.device) -> Figure:
+    """Buffers for one batch are the same for any test set, so only what grows with it can be a copy."""
+    small, large = (peak_megabytes(evaluate_all, device, size) for size in (SAMPLES // 4, SAMPLES))
+    added = 0.75 * SAMPLES * 4 * np.prod(SHAPE) / 1e6
+    return Figure("Peak memory of 19 × 5 corruptions, in copies of the test set", (large - small) / added, at_most=5)
+
+
+def evaluate_all(device: torch.device, size: int) -> None:
+    clean = LightningDataModule.from_datasets(test_dataset=random_images(size), batch_size=64)
+    quiet = {"logger": False, "enable_progress_bar": False}
+    trainer = Trainer(accelerator=device.type, devices=1, **quiet)
+    trainer.test(ERM("linear", num_classes=2), CorruptedDataModule(clean, "all", resamples=100), verbose=False)
+
+
+def random_images(size: int) -> TensorDataset:
+    return TensorDataset(torch.rand(size, *SHAPE), torch.randint(2, (size,)), torch.randint(2, (size,)))
