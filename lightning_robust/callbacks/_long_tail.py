@@ -106,7 +106,7 @@ def _labels(module: LightningModule, batch: Batch, num_classes: int) -> Columns:
 def _training_tally(module: LightningModule, num_classes: int) -> Tensor:
     counts = torch.zeros(2, num_classes, dtype=torch.long, device=module.device)
     with forked_rng(module.device):
-        for batch in training_batches(module):
+        for batch, _ in training_batches(module):
             labels = _labels(module, batch, num_classes)
             counts += tally(labels["preds"], labels["target"], labels["target"], num_classes, "label")
     return sum_over_ranks(counts).cpu()
