@@ -67,6 +67,7 @@ def audit(
         device: Such as cpu or cuda:1. auto takes an accelerator if there is one.
         seed: Decides the subsets, the corruptions and the noise.
     """
+    place = _device(device)
     datamodule = build(data, LightningDataModule)
     setattr(datamodule, SETTINGS_ATTRIBUTE, data)
     saved = open_model(ckpt_path, model, datamodule, model_options)
@@ -82,7 +83,6 @@ def audit(
                 "serve both. Audit each alone, or train both with the same data settings."
             )
         datamodule.load_state_dict(state)
-    place = (torch.accelerator.current_accelerator(check_available=True) or "cpu") if device == "auto" else device
     report = reports.audit(
         saved.module.to(place),
         datamodule,
@@ -102,3 +102,12 @@ def audit(
         seed=seed,
     )
     return 0 if report.passed else 1
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"Cannot use the device {name!r}: {error}. Leave out --device, or name another.") from error

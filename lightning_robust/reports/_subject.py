@@ -55,9 +55,10 @@ class Subject(nn.Module):
         return {"name": name or self.title, "parameters": sum(weight.numel() for weight in self.network.parameters())}
 
     def detached_copy(self) -> Any:
-        """The module in float32, on the CPU and in eval mode, without its Trainer and that one's data."""
+        """All that predicting needs, in float32, on the CPU and in eval mode."""
+        needed = self.network if type(self.module).forward is RobustModule.forward else self.module
         trainer = getattr(self.module, "_trainer", None)
-        return copy.deepcopy(self.module, {id(trainer): None}).to("cpu", torch.float32).eval()
+        return copy.deepcopy(needed, {id(trainer): None}).to("cpu", torch.float32).eval()
 
     def unpack(self, batch: Any) -> Batch:
         return (self.module.unpack_batch if self.is_method else unpack_batch)(batch)

@@ -110,6 +110,13 @@ def test_differences_are_paired():
     assert report.figures["confusions"]["rows"][0]["rate"]["difference"]["value"] == pytest.approx(-0.05)
 
 
+def test_a_model_that_is_evenly_worse_than_its_baseline_is_called_so():
+    target = torch.arange(200) % 2
+    data = told_loader(torch.stack([torch.arange(200) // 2 % 2, target], 1), target)
+    report = run(Told(2), data, baseline=Told(2, column=1))
+    assert not report.findings and "below the baseline’s: −50.0 points" in str(report)
+
+
 def test_a_model_does_not_differ_from_itself():
     model = RowReader([0.0, 1.5, 0.0])
     summary = run(model, Blobs(), baseline=copy.deepcopy(model), **FEW).summary
@@ -298,6 +305,7 @@ def test_names_stay_text_in_the_terminal_the_table_and_the_configs(capsys):
         ({"model": nn.Identity()}, "returns logits"),
         ({"baseline": nn.Sequential(nn.Flatten(), nn.Linear(16, 5))}, "baseline has 5 classes"),
         ({"data": iter(loader())}, "several times"),
+        ({"data": [(torch.rand(2, 5), torch.tensor([0, 1]))]}, "fails on samples of shape"),
         ({"data": []}, "no samples"),
         ({"data": loader(sampler=WeightedRandomSampler([1] * 96, 96))}, "replacement"),
         ({"data": [(torch.rand(2, 1, 4, 4), torch.tensor([0, 3]))]}, "label 3"),

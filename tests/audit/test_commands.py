@@ -42,10 +42,18 @@ def test_every_remedy_runs_as_it_is_on_the_audited_network(kind):
     data = DemographicDataModule(batch_size=512)
     quiet_trainer(max_steps=1, limit_val_batches=0).fit(module, data)
     finding = Finding(
-        "class" if kind == "private" else kind, "", "A title", "", {}, {"budget": "2/255", "corruption": "fog"}
+        "class" if kind in ("private", "class_without_tail") else kind,
+        "",
+        "A title",
+        "",
+        {},
+        {"budget": "2/255", "corruption": "fog"},
     )
-    written = ConfigWriter(Subject(module), data, 5, {"severity": 3, "bounds": [0, 1]}).write(finding, Path())
+    written = ConfigWriter(
+        Subject(module), data, 5, {"severity": 3, "bounds": [0, 1], "has_tail": kind != "class_without_tail"}
+    ).write(finding, Path())
     config = Path(written["config"])
+    assert written["why"] == REMEDIES[kind].why
     arguments = ["--trainer.max_epochs=1", *QUIET] if kind == "private" else [*SHORT, *QUIET]
     assert main([*written["command"].split()[1:], *arguments]) == 0, config.read_text()
     trained = RobustModule.load_from_checkpoint(next(Path().rglob("*.ckpt")))

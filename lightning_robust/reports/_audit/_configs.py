@@ -52,6 +52,8 @@ class ConfigWriter:
         """Write the config, and return what the report says about it."""
         subject, caveats, arguments = self._subject, list(self._caveats), dict(self._arguments)
         values, remedy = {**self._values, **finding.values}, REMEDIES[finding.kind]
+        if finding.kind == "class" and not values["has_tail"]:
+            remedy = REMEDIES["class_without_tail"]
         if subject.is_private and finding.kind in _FIXED_PRIVATELY:
             remedy, stored = REMEDIES["private"], getattr(subject.module, "hparams", {})
             spent = float(subject.module.epsilon)

@@ -66,9 +66,8 @@ def read_population(subjects: Sequence[Subject], samples: Samples, given: Mappin
     given = DataFacts(given).known()
     if not samples.size:
         raise ValueError("There are no samples to audit. Hold some out, or choose the other `split`.")
-    with torch.no_grad():
-        inputs = next(samples.batches(2)).inputs
-        num_classes, *others = (subject(inputs).shape[1] for subject in subjects)
+    inputs = next(samples.batches(2)).inputs
+    num_classes, *others = (_count_logits(subject, inputs) for subject in subjects)
     sizes = {"The baseline": others[0] if others else None, "The data": declared.get("num_classes")}
     sizes |= {f"`{name}`": len(given[name]) for name in ("class_names", "class_counts") if name in given}
     for owner, size in sizes.items():
@@ -99,3 +98,15 @@ def read_population(subjects: Sequence[Subject], samples: Samples, given: Mappin
         None if counts is None else np.array(counts),
         why_no_counts if counts is None else "",
     )
+
+
+@torch.no_grad()
+def _count_logits(subject: Subject, inputs: torch.Tensor) -> int:
+    try:
+        return subject(inputs).shape[1]
+    except RuntimeError as error:
+        trained = subject.facts.get("input_shape")
+        raise ValueError(
+            f"{subject.title} fails on samples of shape {list(inputs.shape[1:])}: {error}. Audit it on data like that "
+            f"of its training{f', whose samples have shape {trained}' if trained else ''}."
+        ) from error

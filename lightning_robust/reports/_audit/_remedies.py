@@ -25,6 +25,8 @@ REMEDIES = {
         "It penalises the worst confusions, and Balanced Softmax undoes the class imbalance.",
         {"weight": 2.0, "frequency_offset": 0.01, "criterion": _BALANCED_SOFTMAX},
     ),
+    # The settings above trade the common classes for the rare, which costs accuracy where none is rare.
+    "class_without_tail": Remedy("CAR", "It penalises the worst confusions.", {"criterion": _BALANCED_SOFTMAX}),
     "group": Remedy("GroupDRO", "It shifts the loss towards whichever group is doing worst.", {}),
     "intersection": Remedy(
         "GroupDRO", "It shifts the loss towards the worst pair of group and class.", {"by": "group_and_label"}

@@ -1,6 +1,6 @@
 """`audit`: from a model and its data to a report on disk."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -31,6 +31,7 @@ from lightning_robust.reports._audit._sections import sections
 from lightning_robust.reports._audit._settings import Settings, choose_settings
 from lightning_robust.reports._audit._tallies import Tallies
 from lightning_robust.reports._audit._thresholds import read_thresholds
+from lightning_robust.reports._audit._wording import figure_text
 from lightning_robust.reports._runs import DEFAULT_EPOCHS
 from lightning_robust.reports._subject import Subject
 
@@ -114,7 +115,11 @@ def audit(
         examiner.drift()
 
     measured = sections(tallies, population)
-    values = {"severity": severity, "bounds": [0.0, 1.0] if examiner.is_pixels else None}
+    values = {
+        "severity": severity,
+        "bounds": [0.0, 1.0] if examiner.is_pixels else None,
+        "has_tail": population.ends is not None,
+    }
     writer = ConfigWriter(subjects[0], samples.datamodule, epochs, values)
     findings = [
         {key: value for key, value in asdict(finding).items() if key != "values"} | writer.write(finding, folder)
@@ -132,7 +137,7 @@ def audit(
         "baseline": None if baseline is None else subjects[1].describe(baseline_name),
         "data": _describe_data(samples, split, settings, tallies),
         "settings": _describe_settings(settings),
-        "notes": list(_notes(samples, tallies)),
+        "notes": list(_notes(samples, tallies, measured["summary"])),
         "passed": all(outcome["passed"] for outcome in outcomes),
         "thresholds": outcomes,
         "findings": findings,
@@ -170,8 +175,12 @@ def _progress_bars(verbose: bool) -> Progress:
 
 def _describe_data(samples: Samples, split: str, settings: Settings, tallies: Tallies) -> dict[str, Any]:
     holder = samples.datamodule or getattr(samples.loader, "dataset", samples.loader)
+    holder = getattr(holder, "datamodule", holder)
+    is_transfer = split == "test" and getattr(holder, "test_source", None) is not None
+    source = getattr(holder, "test_source" if is_transfer else "source", holder)
+    place = getattr(source, "path", None) or getattr(source, "root", None)
     return {
-        "name": type(getattr(holder, "source", holder)).__name__,
+        "name": type(source).__name__ + (f" ({Path(place).name})" if isinstance(place, str | Path) else ""),
         "split": "held-out" if samples.datamodule is None else {"test": "test", "val": "validation"}[split],
         "samples": samples.count(settings.clean_limit),
         "available": samples.size,
@@ -186,7 +195,11 @@ def _describe_settings(settings: Settings) -> dict[str, Any]:
     return {**shown, "attack": f"PGD with {settings.attack_steps} steps"}
 
 
-def _notes(samples: Samples, tallies: Tallies) -> Iterator[str]:
+def _notes(samples: Samples, tallies: Tallies, summary: Mapping[str, Any]) -> Iterator[str]:
+    # Findings are about one model, and one that is evenly bad has none.
+    change = summary["accuracy"].get("difference")
+    if change is not None and change["high"] < 0:
+        yield f"Accuracy is clearly below the baseline’s: {figure_text(change, 'signed')} points."
     if samples.loaders > 1:
         yield f"The split has {samples.loaders} dataloaders, and the first was audited."
     if tallies.non_finite:

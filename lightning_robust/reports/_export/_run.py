@@ -14,6 +14,7 @@ from lightning_robust import __version__
 from lightning_robust._checks import whole_number
 from lightning_robust._files import write_json
 from lightning_robust._passes import forked_rng
+from lightning_robust.methods import RobustModule
 from lightning_robust.methods._discovery import declared_facts
 from lightning_robust.reports._export._graphs import TOLERANCE, largest_error, require_onnx, save_onnx, save_program
 from lightning_robust.reports._export._inputs import describe_inputs
@@ -67,7 +68,7 @@ def export(
         )
         expected = _logits(module, batches)
         names = _class_names(class_names or facts.get("class_names"), expected[0].shape[1])
-        network = module.model if subject.is_method else module
+        network = module.model if isinstance(module, RobustModule) else module
         network = getattr(network, "_orig_mod", network)
         torch.save(dict(network.state_dict()), draft / "weights.pt")
         errors = _write_script(network, draft, batches, expected)
