@@ -1,12 +1,14 @@
 """Corruptions against imagecorruptions-imaug, SAM's and FairSAM's steps against ERM's, and the memory of 19 × 5."""
 
+import gc
+import itertools
 import statistics
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, Trainer
 from PIL import Image
 from sklearn.datasets import load_sample_images
 from torch.utils.data import DataLoader, TensorDataset
@@ -16,14 +18,14 @@ from lightning_robust import ERM, SAM, FairSAM
 from lightning_robust.corruptions import CORRUPTIONS, corrupt
 from lightning_robust.data import CorruptedDataModule
 
-SAMPLES, SHAPE = 512, (3, 32, 32)
+SHAPE = (3, 32, 32)
 
 
 def run(device: torch.device) -> Iterator[Figure]:
     yield from against_the_fork(device, side=32, batch_size=128, peer_images=16, target=5)
     yield from against_the_fork(device, side=224, batch_size=8, peer_images=1, target=2)
     yield from steps(device)
-    yield memory(device)
+    yield from memory(device)
 
 
 def against_the_fork(
@@ -58,18 +60,38 @@ def steps(device: torch.device) -> Iterator[Figure]:
             yield Figure(f"{name} step over an ERM step, {network}", seconds[name] / seconds["ERM"], at_most=2.1)
 
 
-def memory(device: torch.device) -> Figure:
-    """Buffers for one batch are the same for any test set, so only what grows with it can be a copy."""
-    small, large = (peak_megabytes(evaluate_all, device, size) for size in (SAMPLES // 4, SAMPLES))
-    added = 0.75 * SAMPLES * 4 * np.prod(SHAPE) / 1e6
-    return Figure("Peak memory of 19 × 5 corruptions, in copies of the test set", (large - small) / added, at_most=5)
+def memory(device: torch.device) -> Iterator[Figure]:
+    watch = TensorWatch()
+    evaluate_all(device, 256, watch)
+    copies = (watch.held[-1] - watch.held[0]) / (256 * 4 * np.prod(SHAPE))
+    yield Figure("Tensors kept while scoring 19 × 5 corruptions, in copies of the test set", copies, at_most=0.1)
+    yield Figure("Peak memory of 19 × 5 corruptions, batches of 64", peak_megabytes(evaluate_all, device, 128), "MB")
 
 
-def evaluate_all(device: torch.device, size: int) -> None:
-    clean = LightningDataModule.from_datasets(test_dataset=random_images(size), batch_size=64)
+class TensorWatch(Callback):
+    """The bytes of all live tensors, before and after a test run's batches."""
+
+    def __init__(self) -> None:
+        self.held: list[int] = []
+
+    def on_test_epoch_start(self, *_: object) -> None:
+        gc.collect()
+        storages = [value.untyped_storage() for value in gc.get_objects() if type(value) is torch.Tensor]
+        self.held.append(sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()))
+
+    def on_test_batch_end(self, trainer: Trainer, module: object, outputs: object, batch: object, index: int) -> None:
+        if index + 1 == trainer.num_test_batches[0]:
+            self.on_test_epoch_start()
+
+
+def evaluate_all(device: torch.device, size: int, *callbacks: Callback) -> None:
+    # Filters and tables are built once per image size, whatever the size of the test set.
+    for name, severity in itertools.product(CORRUPTIONS, range(1, 6)):
+        corrupt(torch.rand(SHAPE, device=device), name, severity)
+    data = CorruptedDataModule(LightningDataModule.from_datasets(None, None, random_images(size), batch_size=64), "all")
     quiet = {"logger": False, "enable_progress_bar": False}
-    trainer = Trainer(accelerator=device.type, devices=1, **quiet)
-    trainer.test(ERM("linear", num_classes=2), CorruptedDataModule(clean, "all", resamples=100), verbose=False)
+    trainer = Trainer(accelerator=device.type, devices=1, callbacks=[data.evaluation, *callbacks], **quiet)
+    trainer.test(ERM("linear", num_classes=2), data, verbose=False)
 
 
 def random_images(size: int) -> TensorDataset:

@@ -51,7 +51,8 @@ class CorruptedDataModule(LightningDataModule):
 
     def __init__(
         self,
-        datamodule: LightningDataModule | None = None,
+        # The first class lets the command line set an option of the default without naming its class.
+        datamodule: DemographicDataModule | LightningDataModule | None = None,
         corruptions: str | Sequence[str] = DEFAULT_CORRUPTIONS,
         severities: int | Sequence[int] | None = None,
         *,
