@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.distributed.nn.functional import all_reduce
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -52,18 +53,38 @@ class Replay:
         if (layer, call) not in self._statistics:
             inputs = self._norm_inputs[layer][call]
             inputs = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
-            axes = [0, *range(2, inputs.ndim)]
-            count = _over_shards(layer, inputs.new_full((), inputs.numel() // inputs.shape[1]))
-            mean = _over_shards(layer, inputs.sum(axes, keepdim=True)) / count
-            variance = _over_shards(layer, (inputs - mean).square().sum(axes)) / count
-            self._statistics[layer, call] = mean.flatten(), variance
+            self._statistics[layer, call] = _BatchMoments.apply(inputs)
+            if isinstance(layer, nn.SyncBatchNorm) and world_size() > 1:
+                count = inputs.numel() // inputs.shape[1]
+                self._statistics[layer, call] = _pooled(*self._statistics[layer, call], count, layer.process_group)
         return self._statistics[layer, call]
 
 
-def _over_shards(layer: nn.Module, total: Tensor) -> Tensor:
-    if isinstance(layer, nn.SyncBatchNorm) and world_size() > 1:
-        return all_reduce(total, group=layer.process_group or torch.distributed.group.WORLD)
-    return total
+class _BatchMoments(torch.autograd.Function):
+    """Each channel's mean and biased variance. Autograd's own backward would cross the batch several times."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        axes = [0, *range(2, inputs.ndim)]
+        mean = inputs.mean(axes, keepdim=True)
+        ctx.save_for_backward(inputs, mean)
+        return mean.flatten().clone(), (inputs - mean).square_().mean(axes)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, by_mean: Tensor, by_variance: Tensor) -> Tensor:
+        inputs, mean = ctx.saved_tensors
+        count = inputs.numel() // inputs.shape[1]
+        slope = 2 * by_variance.view_as(mean) / count
+        return (inputs * slope).add_(by_mean.view_as(mean) / count - slope * mean)
+
+
+def _pooled(mean: Tensor, variance: Tensor, count: int, group: Any) -> tuple[Tensor, Tensor]:
+    """The moments of all ranks' batches together, as SyncBatchNorm uses them."""
+    group = group or torch.distributed.group.WORLD
+    share = count / all_reduce(mean.new_full((), count), group=group)
+    overall = all_reduce(share * mean, group=group)
+    return overall, all_reduce(share * (variance + (mean - overall).square()), group=group)
 
 
 @contextmanager

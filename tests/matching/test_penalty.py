@@ -12,8 +12,9 @@ from lightning_robust import ERM, SAM
 from lightning_robust.batch import Batch
 from lightning_robust.nuisance import DiagonalCovariance, IsotropicCovariance, LowRankCovariance
 from lightning_robust.penalties import MatchingPenalty
+from lightning_robust.penalties._replay import _BatchMoments, _pooled
 from tests.matching.oracles import dense
-from tests.support import blobs, loader, network, quiet_trainer
+from tests.support import blobs, loader, network, quiet_trainer, run_on_ranks
 
 
 def jacobian_trace(function, inputs, matrix):
@@ -82,6 +83,21 @@ def test_both_passes_share_dropout_and_batch_statistics(exact, options):
     assert_close(gradients(found, model), gradients(expected, model), atol=1e-4, rtol=1e-4)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert norm.training and not norm._forward_pre_hooks
+
+
+def pooled_on_a_rank(inputs):
+    torch.distributed.init_process_group("gloo")
+    own = inputs.split([2, 5])[torch.distributed.get_rank()].clone().requires_grad_()
+    mean, variance = _pooled(*_BatchMoments.apply(own), len(own), None)
+    return variance.detach(), torch.autograd.grad((mean * variance).sum() / 2, own)[0]
+
+
+def test_synchronised_statistics_are_those_of_the_joined_batch():
+    inputs = torch.randn(7, 3)
+    (variance, first), (_, second) = run_on_ranks(pooled_on_a_rank, inputs)
+    expected, mean = torch.var_mean(inputs.requires_grad_(), 0, correction=0)
+    assert_close(variance, expected)
+    assert_close(torch.cat([first, second]), torch.autograd.grad((mean * expected).sum(), inputs)[0])
 
 
 def test_the_exact_penalty_runs_through_attention():
