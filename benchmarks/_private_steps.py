@@ -17,23 +17,21 @@ from lightning_robust.privacy import replace_batch_norm
 
 sgd = partial(torch.optim.SGD, lr=0.01)
 
-#: For each network: how to build it, a record's shape and the batch size.
+#: For each network: how to build it, and a record's shape.
 NETWORKS = {
-    "MLP": (lambda: build_model("mlp", (784,), 10, hidden=[512, 256]), (784,), 512),
-    "CNN 422k": (lambda: build_model("cnn", (1, 28, 28), 10, channels=[32, 64]), (1, 28, 28), 128),
-    "ResNet-18": (lambda: replace_batch_norm(timm.create_model("resnet18", num_classes=10)), (3, 64, 64), 64),
+    "MLP": (lambda: build_model("mlp", (784,), 10, hidden=[512, 256]), (784,)),
+    "CNN 422k": (lambda: build_model("cnn", (1, 28, 28), 10, channels=[32, 64]), (1, 28, 28)),
+    "ResNet-18": (lambda: replace_batch_norm(timm.create_model("resnet18", num_classes=10)), (3, 64, 64)),
     "ViT": (
         lambda: timm.create_model("vit_tiny_patch16_224", img_size=32, patch_size=4, depth=4, num_classes=10),
         (3, 32, 32),
-        16,
     ),
 }
 
 
-def one_batch(network: str, records: int | None = None) -> DataLoader:
+def one_batch(network: str, size: int) -> DataLoader:
     """A dataset of exactly one batch, so that every method sees the same size in every step."""
-    _, shape, batch_size = NETWORKS[network]
-    size = records or batch_size
+    shape = NETWORKS[network][1]
     return DataLoader(TensorDataset(torch.rand(size, *shape), torch.randint(10, (size,))), size)
 
 
@@ -43,16 +41,16 @@ def make(network: str, mode: str, **options: int) -> LightningModule:
         return ERM(model, optimizer=sgd)
     if mode == "private":
         return DPSGD(model, noise_multiplier=10.0, optimizer=sgd, **options)
-    return OpacusStep(model, mode, NETWORKS[network][2])
+    return OpacusStep(model, mode)
 
 
 class OpacusStep(LightningModule):
     """`mode` is ``hooks``, ``ghost`` or ``expanded weights``."""
 
-    def __init__(self, model: nn.Module, mode: str, batch_size: int) -> None:
+    def __init__(self, model: nn.Module, mode: str) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.model, self.mode, self.batch_size = model, mode, batch_size
+        self.model, self.mode = model, mode
         # Opacus' hooks fail on in-place operations, which includes timm's residual sum.
         for layer in model.modules():
             if isinstance(layer, timm.models.resnet.BasicBlock):
@@ -64,7 +62,8 @@ class OpacusStep(LightningModule):
         return None
 
     def on_train_start(self) -> None:
-        settings = {"noise_multiplier": 10.0, "max_grad_norm": 1.0, "expected_batch_size": self.batch_size}
+        size = self.trainer.train_dataloader.batch_size
+        settings = {"noise_multiplier": 10.0, "max_grad_norm": 1.0, "expected_batch_size": size}
         self.loss = nn.CrossEntropyLoss()
         if self.mode == "ghost":
             self.wrapped = GradSampleModuleFastGradientClipping(self.model, max_grad_norm=1.0)

@@ -16,7 +16,7 @@ from lightning_robust.methods._private_budget import allowance, refuse_minimum_b
 from lightning_robust.methods._private_data import PoissonFeed
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.privacy import BoundedAdaptiveClipping, Clipping, replace_batch_norm
-from lightning_robust.privacy._accounting import default_delta
+from lightning_robust.privacy._accounting import Phase, default_delta
 from lightning_robust.privacy._batch_norm import batch_norm_layers
 from lightning_robust.privacy._gradients import ClippedSum
 from lightning_robust.privacy._ledger import Ledger, Mechanism
@@ -226,6 +226,11 @@ class DPSGD(RobustModule):
     def __getstate__(self) -> dict[str, Any]:
         # A copy must carry neither the training data nor a sum that has no noise yet.
         return {**super().__getstate__(), "_feed": None, "_sum": None}
+
+    def _planned_steps(self) -> Phase:
+        """The most that the fit now running will still do."""
+        steps: Any = min(self._steps_allowed, self._total_steps - self.global_step)
+        return Phase(self._mechanism.sample_rate, self._mechanism.noise_multiplier, steps)
 
     def _delta_for(self, records: int) -> float:
         return self.target_delta or default_delta(max([records, *(entry.records for entry in self.ledger.entries)]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -41,11 +42,7 @@ def clipped_gradients(
 
 
 class ClippedSum:
-    """A running sum over any number of batches.
-
-    Attributes:
-        flat: All parameters' sums end to end, then one spare entry, so that a count can share their all-reduce.
-    """
+    """A running sum over any number of batches. It takes up memory only once the first backward pass is over."""
 
     def __init__(self, model: nn.Module, clipping: Clipping, criterion: LossFunction | None = None) -> None:
         self.model, self.clipping = model, clipping
@@ -56,10 +53,19 @@ class ClippedSum:
         weights = list(self.parameters.values())
         if any(weight.is_complex() for weight in weights):
             raise ValueError("Complex parameters cannot be clipped here. Store them as pairs of real numbers.")
-        dtype = torch.float64 if any(weight.dtype == torch.float64 for weight in weights) else torch.float32
-        sizes = [weight.numel() for weight in weights]
-        self.flat = torch.zeros(sum(sizes) + 1, dtype=dtype, device=weights[0].device)
-        self._totals = dict(zip(self.parameters, self.flat[:-1].split(sizes), strict=True))
+        self._dtype = torch.float64 if any(weight.dtype == torch.float64 for weight in weights) else torch.float32
+        self._device = weights[0].device
+
+    @cached_property
+    def flat(self) -> Tensor:
+        """All parameters' sums end to end, then one spare entry, so that a count can share their all-reduce."""
+        size = sum(weight.numel() for weight in self.parameters.values())
+        return torch.zeros(size + 1, dtype=self._dtype, device=self._device)
+
+    @cached_property
+    def _totals(self) -> dict[str, Tensor]:
+        sizes = [weight.numel() for weight in self.parameters.values()]
+        return dict(zip(self.parameters, self.flat[:-1].split(sizes), strict=True))
 
     def by_name(self) -> dict[str, Tensor]:
         """Views of `flat` in the parameters' shapes."""
@@ -93,17 +99,16 @@ class ClippedSum:
             forms = forms or {}
             if general:
                 rows = gradients_alone(self.model, self.criterion, general, inputs, target)
-                forms.update({name: Dense(values.to(self.flat.dtype)) for name, values in rows.items()})
-        with torch.no_grad(), _full_precision(self.flat.device):
+                forms.update({name: Dense(values.to(self._dtype)) for name, values in rows.items()})
+        with torch.no_grad(), _full_precision(self._device):
             squares = [form.squared_norms() for form in forms.values()] or [self.flat.new_zeros(len(inputs))]
             norms = torch.stack(squares).sum(0).sqrt()
             is_finite = norms.isfinite()
             weights = torch.where(is_finite, self.clipping.weights(norms), 0).to(norms.dtype)
             # Looking first saves a copy of every activation, but would make an accelerator wait.
             dropped = None if norms.device.type == "cpu" and is_finite.all() else ~is_finite
-            while forms:
-                name, form = forms.popitem()
-                form.add_to(self._totals[name], weights, dropped)
+            for name in list(forms):
+                forms.pop(name).add_to(self._totals[name], weights, dropped)
         return norms
 
     def _by_book_keeping(self, plan: Plan, inputs: Tensor, target: Tensor) -> dict[str, Form] | None:
@@ -111,11 +116,11 @@ class ClippedSum:
         parameters = {name: weight for name, weight in self.parameters.items() if name not in plan.general}
         if not parameters:
             return {}
-        with Trace(parameters, len(inputs), self.flat.dtype) as trace:
+        with Trace(parameters, len(inputs), self._dtype) as trace:
             logits = self.model(inputs.clone() if plan.edits_inputs else inputs)
         if not trace.unsound and trace.layout == plan.layout and logits.shape[:1] == inputs.shape[:1]:
-            with _full_precision(self.flat.device):
-                losses = losses_alone(self.criterion, logits.to(self.flat.dtype), target)
+            with _full_precision(self._device):
+                losses = losses_alone(self.criterion, logits.to(self._dtype), target)
                 trace.backward(losses, torch.ones_like(losses))
             if not trace.unsound:
                 return trace.forms

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lightning_robust._passes import seed_generators
 
-_BLOCK = 2**16
+_BLOCK = 2**17
 # Where the Mersenne Twister's words lie in the state of torch's CPU generator. A test pins this.
 _TWISTER_BYTES, _TWISTER_START, _TWISTER_WORDS = 5056, 24, 624
 
@@ -40,17 +40,18 @@ class Randomness:
 
     def uniform(self, count: int) -> Tensor:
         """float64 in (0, 1]."""
-        return _unit_interval(self.words(count), torch.float64)
+        return (self.words(count).double().abs_() + 0.5) / 2.0**63
 
     def add_noise(self, values: Tensor, deviation: Tensor | float) -> None:
         """Add Gaussian noise to a flat fp32 or fp64 tensor, in place, by the Box–Muller transform."""
         word = torch.int64 if values.dtype == torch.float64 else torch.int32
         # Blocks stay in a CPU's cache; an accelerator prefers few, large calls.
-        for index, block in enumerate(values.split(_BLOCK if values.device.type == "cpu" else 256 * _BLOCK)):
+        for index, block in enumerate(values.split(_BLOCK if values.device.type == "cpu" else 128 * _BLOCK)):
             half = (len(block) + 1) // 2
-            words = self.at(index).words(2 * half, word).to(values.device, non_blocking=True)
-            radius = _unit_interval(words[:half], values.dtype).log_().mul_(-2 * deviation**2).sqrt_()
-            angle = words[half:].to(values.dtype).mul_(math.pi / torch.iinfo(word).max)
+            words = self.at(index).words(2 * half, word).to(values.device, values.dtype, non_blocking=True)
+            radius, angle = words.mul_(2.0 ** (1 - 8 * word.itemsize)).chunk(2)
+            radius.abs_().clamp_(min=2.0 ** (-8 * word.itemsize)).log_().mul_(-2 * deviation**2).sqrt_()
+            angle.mul_(math.pi)
             block[:half].addcmul_(radius, angle.cos())
             block[half:].addcmul_(radius[: len(block) - half], angle.sin_()[: len(block) - half])
 
@@ -83,8 +84,3 @@ class Randomness:
         words = self.at(1).words(16, torch.int32).numpy().view(np.uint32)
         np.random.seed(words[:8])
         random.seed(words[8:].tobytes())
-
-
-def _unit_interval(words: Tensor, dtype: torch.dtype) -> Tensor:
-    largest = torch.iinfo(words.dtype).max
-    return (words & largest).to(dtype).add_(0.5).mul_(1 / (largest + 1))
