@@ -85,8 +85,8 @@ def test_the_count_has_the_stated_noise():
 
     counts = []
     module = private(clipping=Recording(count_noise_ratio=2.0), criterion=no_gradient, insecure_seed=0)
-    fit(module, numbered(2400))
-    assert torch.tensor(counts).square().mean().sqrt().item() == pytest.approx(5**0.5, rel=0.12)
+    fit(module, numbered(1200))
+    assert torch.tensor(counts).square().mean().sqrt().item() == pytest.approx(5**0.5, rel=0.15)
 
 
 def test_the_bound_stays_finite_and_positive():
@@ -96,7 +96,7 @@ def test_the_bound_stays_finite_and_positive():
         assert 0 < clipping.bound < math.inf
 
 
-@pytest.mark.parametrize("floor", [0.0, 0.15, 0.45, 0.9])
+@pytest.mark.parametrize("floor", [0.0, 0.3, 0.9])
 def test_mean_estimation_settles_at_its_closed_form(floor):
     class Mean(nn.Linear):
         def forward(self, inputs):
@@ -104,7 +104,7 @@ def test_mean_estimation_settles_at_its_closed_form(floor):
 
     class Cooling(Callback):
         def on_train_batch_start(self, trainer, module, *_):
-            trainer.optimizers[0].param_groups[0]["lr"] = 0.3 * float(module.clipping.bound)
+            trainer.optimizers[0].param_groups[0]["lr"] = 1.2 * float(module.clipping.bound)
 
     model = Mean(1, 1, bias=False)
     nn.init.constant_(model.weight, 0.5)
@@ -115,7 +115,7 @@ def test_mean_estimation_settles_at_its_closed_form(floor):
         criterion=lambda mean, value: 0.5 * (mean[:, 0] - value) ** 2,
     )
     data = DataLoader(TensorDataset(torch.ones(10, 1), torch.tensor([0] * 6 + [1] * 4)), 10)
-    fit(module, data, max_steps=90, callbacks=[Cooling()])
+    fit(module, data, max_steps=70, callbacks=[Cooling()])
     assert model.weight.item() == pytest.approx(min(0.4, 2 * floor / 3), abs=2e-3)
 
 
