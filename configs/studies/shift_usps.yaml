@@ -1,4 +1,4 @@
-# For `lightning-robust controls`: MNIST to USPS beside CORAL, each with six candidates.
+# For `lightning-robust controls`: MNIST to USPS beside CORAL, with six and nine candidates.
 model:
   class_path: PMH
   init_args:
@@ -30,9 +30,12 @@ others:
       - {weight: 3}
       - {weight: 30}
       - {weight: 300}
+      - {weight: 3000}
+      - {weight: 30000}
       - {weight: 0.3, match_means: true}
       - {weight: 3, match_means: true}
       - {weight: 30, match_means: true}
+      - {weight: 300, match_means: true}
   ERM on both domains:
     class_path: ERM
     data: {train_on_shifted: true}

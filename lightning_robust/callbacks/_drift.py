@@ -115,7 +115,8 @@ class DriftEvaluation(EvaluationCallback):
                 module(inputs)
             return [outputs[name] for name in names]
         head = getattr(module, "head", None)
-        network = module.model if isinstance(getattr(module, "model", None), torch.nn.Module) else module
+        # A method keeps its network in `model`, and may hold linear layers of its own beside it.
+        network = module.get_submodule("model") if hasattr(module, "facts") else module
         with recording_inputs(find_head(network, head if isinstance(head, str) else None)) as seen:
             output = module(inputs)
         # A linear model's head reads the inputs themselves, which say nothing about the model.
