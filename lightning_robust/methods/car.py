@@ -1,6 +1,6 @@
 """CAR: Confusion-Aware Spectral Regularizer for Long-Tailed Recognition (arXiv 2603.16732)."""
 
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -21,6 +21,7 @@ class CAR(RobustModule):
         frequency_offset: r₀ in Λ = diag((π + r₀)^−½). The smaller it is, the more rare classes count.
         margin: γ. A rival class counts as half a confusion when its logit is this far below the true one.
         present_only: Update only the columns of the classes in the batch. By default the others fade.
+        norm: ``worst_class`` takes the largest column sum of Ĉ Λ, a class's whole error, in place of the spectral norm.
     """
 
     def __init__(
@@ -32,17 +33,19 @@ class CAR(RobustModule):
         frequency_offset: float = 0.2,
         margin: float = 0.0,
         present_only: bool = False,
+        norm: Literal["spectral", "worst_class"] = "spectral",
         **kwargs: Any,
     ) -> None:
         super().__init__(model, **kwargs)
-        spectral_norm = ConfusionSpectralPenalty(
+        confusion_norm = ConfusionSpectralPenalty(
             weight=weight,
             ema_decay=ema_decay,
             frequency_offset=frequency_offset,
             margin=margin,
             present_only=present_only,
+            norm=norm,
         )
-        self.penalties.insert(0, spectral_norm)
+        self.penalties.insert(0, confusion_norm)
 
     @property
     def confusion(self) -> Tensor:

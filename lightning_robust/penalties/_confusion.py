@@ -1,14 +1,14 @@
 """The penalty of CAR, the confusion-aware spectral regularizer (arXiv 2603.16732)."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from lightning_robust._checks import indices_in_range, number
+from lightning_robust._checks import indices_in_range, number, one_of
 from lightning_robust._distributed import world_size
 from lightning_robust._spectral import top_singular_triple
 from lightning_robust.facts import DataFacts
@@ -40,6 +40,8 @@ class ConfusionSpectralPenalty(Penalty):
         frequency_offset: r₀ in Λ = diag((π + r₀)^−½). The smaller it is, the more rare classes count.
         margin: γ. A rival class counts as half a confusion when its logit is this far below the true one.
         present_only: Update only the columns of the classes in the batch. By default the others fade.
+        norm: ``worst_class`` takes the largest column sum of Ĉ Λ, a class's whole error, in place of the spectral
+            norm, which is lenient with a class whose errors are spread over several others.
         tolerance: The relative residual at which the iteration for the singular vectors stops.
 
     >>> penalty = ConfusionSpectralPenalty([90, 10])
@@ -59,6 +61,7 @@ class ConfusionSpectralPenalty(Penalty):
         frequency_offset: float = 0.2,
         margin: float = 0.0,
         present_only: bool = False,
+        norm: Literal["spectral", "worst_class"] = "spectral",
         tolerance: float = 1e-4,
     ) -> None:
         super().__init__()
@@ -67,6 +70,7 @@ class ConfusionSpectralPenalty(Penalty):
         self.frequency_offset = number("frequency_offset", frequency_offset, at_least=0)
         self.margin = number("margin", margin)
         self.present_only = present_only
+        self.norm = one_of("norm", norm, ("spectral", "worst_class"))
         self.tolerance = number("tolerance", tolerance, above=0, below=1)
         self.counts = ClassCounts(type(self).__name__, class_counts, allow_empty=self.frequency_offset > 0)
         # Ĉ transposed, so that a class's column is contiguous. It is extra state, not a buffer, because DDP
@@ -107,8 +111,8 @@ class ConfusionSpectralPenalty(Penalty):
             sizes = add_to_rows(torch.zeros_like(rarity), members.classes, members.shares)
             gains = (1 - self.ema_decay) / sizes
             matrix = self._blend(all_logits, members.scaled(gains), absent=sizes == 0, update=update)
-            norm, true_side, predicted_side = top_singular_triple(matrix, rarity, tolerance=self.tolerance)
-            # The norm has the gradient of uᵀ Ĉ Λ v with its singular vectors held fixed, and that is a sum over
+            norm, true_side, predicted_side = self._norm_and_sides(matrix, rarity)
+            # The norm has the gradient of uᵀ Ĉ Λ v with the vectors u and v held fixed, and that is a sum over
             # samples. Each rank takes its own, times the number of ranks by which DDP will divide.
             own = Memberships.of(target, rarity.dtype) if ranks > 1 else members
             own = own.scaled(ranks * gains * rarity * true_side)
@@ -120,6 +124,13 @@ class ConfusionSpectralPenalty(Penalty):
 
     def set_extra_state(self, state: Tensor) -> None:
         self._by_true_class = state.T.clone(memory_format=torch.contiguous_format)
+
+    def _norm_and_sides(self, by_true_class: Tensor, rarity: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The norm, and the v and u for which it equals uᵀ Ĉ Λ v."""
+        if self.norm == "spectral":
+            return top_singular_triple(by_true_class, rarity, tolerance=self.tolerance)
+        error, worst = (by_true_class.sum(1) * rarity).max(0)
+        return error, torch.zeros_like(rarity).scatter_(0, worst[None], 1.0), torch.ones_like(rarity)
 
     def _blend(self, logits: Tensor, members: Memberships, *, absent: Tensor, update: bool) -> Tensor:
         """The transpose of β·Ĉ + (1 − β)·C, stored if `update`."""

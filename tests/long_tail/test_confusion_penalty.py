@@ -22,10 +22,11 @@ sgd = partial(torch.optim.SGD, lr=0.1)
 class NaivePenalty:
     """The definition, class by class, with an SVD and autograd."""
 
-    def __init__(self, counts, weight=0.5, ema_decay=0.5, frequency_offset=0.2, margin=0.0, present_only=False):
+    def __init__(self, counts, ema_decay=0.5, frequency_offset=0.2, margin=0.0, present_only=False, norm="spectral"):
         self.rarity = torch.tensor([(n / sum(counts) + frequency_offset) ** -0.5 for n in counts], dtype=torch.double)
         self.confusion = torch.zeros(len(counts), len(counts), dtype=torch.double)
-        self.weight, self.decay, self.margin, self.present_only = weight, ema_decay, margin, present_only
+        self.decay, self.margin, self.present_only = ema_decay, margin, present_only
+        self.order = {"spectral": 2, "worst_class": 1}[norm]
 
     def __call__(self, logits, target):
         logits, size = logits.double(), logits.shape[1]
@@ -41,7 +42,7 @@ class NaivePenalty:
             columns.append(self.decay * old + (1 - self.decay) * (labels[:, j] @ each) / labels[:, j].sum())
         matrix = torch.stack(columns, 1)
         self.confusion = matrix.detach()
-        return self.weight * torch.linalg.svdvals(matrix @ self.rarity.diag())[0]
+        return 0.5 * torch.linalg.matrix_norm(matrix @ self.rarity.diag(), self.order)
 
 
 def value_and_gradient(penalty, logits, target, **options):
@@ -90,6 +91,13 @@ def test_many_classes_follow_the_definition(present_only):
     (value, gradient), (wanted, wanted_gradient) = (value_and_gradient(p, *batch) for p in (ours, naive))
     assert_close(value, wanted, rtol=1e-4, atol=0)
     assert (gradient - wanted_gradient).norm() < 0.01 * wanted_gradient.norm()
+
+
+@pytest.mark.parametrize("labels", ["hard", "mixed"])
+def test_the_worst_class_norm_is_the_largest_column_sum(labels):
+    ours, naive = (kind(COUNTS, norm="worst_class") for kind in (ConfusionSpectralPenalty, NaivePenalty))
+    for batch in (draw(labels=labels) for _ in range(3)):
+        assert_close(value_and_gradient(ours, *batch), value_and_gradient(naive, *batch))
 
 
 def test_soft_labels_give_the_same_in_chunks(monkeypatch):
@@ -238,7 +246,7 @@ def test_a_class_without_samples_is_named_and_harmless():
 
 
 @pytest.mark.parametrize(
-    "options", [{"weight": -1}, {"ema_decay": 1}, {"frequency_offset": -0.1}, {"margin": float("nan")}]
+    "options", [{"weight": -1}, {"ema_decay": 1}, {"frequency_offset": -0.1}, {"margin": float("nan")}, {"norm": "max"}]
 )
 def test_bad_options_are_refused_by_name(options):
     with pytest.raises(ValueError, match=next(iter(options))):

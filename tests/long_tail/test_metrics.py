@@ -28,14 +28,11 @@ def guesses(size, classes=6, seed=0):
     return torch.where(torch.rand(size, generator=generator) < 0.5, target, wrong), target
 
 
-def test_shots_go_by_count_or_by_rank():
+def test_shots_divide_at_100_and_20_samples():
     preds, target = guesses(200)
     recalls = recall_score(target, preds, average=None)
-    for by, members in [("count", ([1, 3], [0, 4], [2, 5])), ("rank", ([1, 3], [4, 0], [2, 5]))]:
-        found = shot_accuracy(preds, target, COUNTS, by=by)
-        assert [found[shot] for shot in ("many", "medium", "few")] == pytest.approx(
-            [recalls[k].mean() for k in members]
-        )
+    wanted = {"many": recalls[[1, 3]].mean(), "medium": recalls[[0, 4]].mean(), "few": recalls[[2, 5]].mean()}
+    assert shot_accuracy(preds, target, COUNTS) == pytest.approx(wanted)
 
 
 def test_an_empty_bucket_is_undefined_and_thirds_by_rank_fill_it():

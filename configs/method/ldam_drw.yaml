@@ -1,0 +1,6 @@
+# LDAM-DRW: wider margins for rare classes, and class weights for the last fifth of training.
+model:
+  class_path: LDAM
+  init_args:
+    margin: 0.5
+    reweight_after: 0.8

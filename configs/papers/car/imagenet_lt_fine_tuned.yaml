@@ -1,0 +1,36 @@
+# CAR on ImageNet-LT, fine-tuning ViT-S. The pretrained weights and the augmentation are this library's choice.
+model:
+  class_path: CAR
+  init_args:
+    model: vit_small_patch16_224
+    pretrained: true
+    optimizer:
+      class_path: torch.optim.AdamW
+      init_args: {lr: 5.0e-5, weight_decay: 0.05}
+    scheduler:
+      class_path: CosineDecay
+      init_args: {warmup: 0.05}
+data:
+  class_path: LongTailedDataModule
+  init_args:
+    source:
+      class_path: ImageNetLT
+      init_args:
+        root: data/imagenet
+        size: 256
+    batch_size: 128
+    num_workers: 8
+    augmentation:
+      - class_path: torchvision.transforms.v2.RandomResizedCrop
+        init_args:
+          size: 224
+      - class_path: torchvision.transforms.v2.RandomHorizontalFlip
+    eval_transform:
+      class_path: torchvision.transforms.v2.CenterCrop
+      init_args:
+        size: 224
+trainer:
+  max_epochs: 100
+  callbacks:
+    - class_path: lightning_robust.callbacks.LongTailEvaluation
+      init_args: {train_gap: true}
