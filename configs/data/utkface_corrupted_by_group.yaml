@@ -1,4 +1,4 @@
-# The same corruptions, mild for the first group and severe for the second.
+# Snow, noise and blur on UTKFace, severe for the young and the old and mild for the rest.
 data:
   class_path: CorruptedDataModule
   init_args:
@@ -10,6 +10,6 @@ data:
           init_args: {root: data/UTKFace, size: 32}
         batch_size: 128
     corruptions: [snow, gaussian_noise, gaussian_blur]
-    group_severities: [1, 5]
+    group_severities: {"not (age < 15 or age >= 60)": 1, "age < 15 or age >= 60": 5}
     preset: imagenet
     during_fit: false

@@ -20,6 +20,6 @@ data:
         num_workers: 4
     corruptions: [snow, gaussian_noise, gaussian_blur]
     during_fit: false
-    group_severities: [1, 5]
+    group_severities: {not Male: 1, Male: 5}
 trainer:
   max_epochs: 10
