@@ -97,7 +97,7 @@ def audit(
         attack_budgets=attack_budgets,
         examples=examples,
         name=name or saved.name,
-        baseline_name=baseline_name or (other and other.name),
+        baseline_name=baseline_name or (None if other is None else other.name),
         epochs=saved.epochs,
         seed=seed,
     )

@@ -96,7 +96,8 @@ def _named_network(
         )
     if not has_weights:
         with torch.device("meta"):
-            published = timm.create_model(name).pretrained_cfg.get("num_classes")
+            outline: Any = timm.create_model(name)
+        published = outline.pretrained_cfg.get("num_classes")
         if published != facts["num_classes"]:
             raise ValueError(
                 f"The published {name!r} has {published} classes and the data has {facts['num_classes']}, so its head "

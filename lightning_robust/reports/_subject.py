@@ -27,7 +27,7 @@ class Subject(nn.Module):
         self.is_method = isinstance(module, RobustModule)
         if isinstance(self.network, UnbuiltNetwork):
             raise ValueError(f"`{role}` has no weights yet. Fit it, or load a checkpoint, first.")
-        self.facts = self.module.facts.known() if self.is_method else {}
+        self.facts = module.facts.known() if isinstance(module, RobustModule) else {}
         self.is_private = hasattr(module, "privacy_statement")
 
     @property

@@ -287,6 +287,23 @@ def test_a_private_model_shows_its_statement_and_no_training_counts(seed):
     assert [finding["method"] for finding in report.findings] == ["DPSGD"]
 
 
+def test_a_terminal_shows_progress(capsys, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+    audit(RowReader(), loader(), "report", **FEW)
+    bars = capsys.readouterr().err
+    assert "Corruptions" in bars and "96/96" in bars
+
+
+def test_data_whose_labels_mean_something_else_is_refused():
+    module, data = ERM(RowReader()), Blobs()
+    data.class_names = ["a", "b", "c"]
+    quiet_trainer(max_steps=1).fit(module, data)
+    data.class_names = ["b", "a", "c"]
+    with pytest.raises(ValueError, match="same order"):
+        run(module, data)
+
+
 def test_names_stay_text_in_the_terminal_the_table_and_the_configs(capsys):
     names = ["=1+1\x1b[2J\nmodel: 1", "[bold]b"]
     audit(Told(2), told_loader([1] * 80, [0, 1] * 40), "report", class_names=names, name="\x1b[31m")

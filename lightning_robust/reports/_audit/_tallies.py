@@ -26,7 +26,7 @@ class Tally:
             values = np.concatenate([values, values[:1] - values[1:]])
         self._sums = self._padded(int(rows.max(initial=-1)) + 1)
         powers = np.stack([np.ones_like(values), values, values**2], axis=1)
-        np.add.at(self._sums, (slice(None), slice(None), rows), powers)
+        np.add.at(self._sums.T, rows, powers.T)
 
     def views(self, strata: int) -> list[Sums]:
         """The sums of each model, then those of their difference if there are two and the score is a hit."""
