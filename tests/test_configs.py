@@ -25,6 +25,7 @@ STAND_INS = {
     "eval_batch_size": 32,
     "num_workers": 0,
     "max_samples": 32,
+    "rank": 4,
     "severities": [1],
     "corruptions": ["gaussian_noise"],
 }
@@ -78,6 +79,9 @@ def test_config_runs(name, tmp_path):
     if "methods" in config:
         run("compare", small | {"seeds": 1, "tuning_seeds": 1, "output_dir": "out"})
         assert len(json.loads(Path("out/results.json").read_text())["runs"]) == len(config["methods"])
+    elif name.startswith("studies/shift_"):
+        run("controls", small | {"seeds": 1, "output_dir": "out"})
+        assert len(json.loads(Path("out/controls.json").read_text())["predictions"]) == 5
     else:
         run("fit", {"model": {"class_path": "ERM"}, "data": {"class_path": "ShiftedDataModule"}} | small)
         (checkpoint,) = Path().rglob("*.ckpt")
