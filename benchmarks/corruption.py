@@ -1,7 +1,6 @@
 """Corruptions against imagecorruptions-imaug, SAM's and FairSAM's steps against ERM's, and the memory of 19 × 5."""
 
 import gc
-import itertools
 import statistics
 from collections.abc import Iterator
 from functools import partial
@@ -62,32 +61,25 @@ def steps(device: torch.device) -> Iterator[Figure]:
 
 def memory(device: torch.device) -> Iterator[Figure]:
     watch = TensorWatch()
-    evaluate_all(device, 256, watch)
-    copies = (watch.held[-1] - watch.held[0]) / (256 * 4 * np.prod(SHAPE))
+    evaluate_all(device, 3 * 64, watch)
+    copies = (watch.held[-1] - watch.held[0]) / (2 * 64 * 4 * np.prod(SHAPE))
     yield Figure("Tensors kept while scoring 19 × 5 corruptions, in copies of the test set", copies, at_most=0.1)
     yield Figure("Peak memory of 19 × 5 corruptions, batches of 64", peak_megabytes(evaluate_all, device, 128), "MB")
 
 
 class TensorWatch(Callback):
-    """The bytes of all live tensors, before and after a test run's batches."""
+    """The bytes of all live tensors after each test batch."""
 
     def __init__(self) -> None:
         self.held: list[int] = []
 
-    def on_test_epoch_start(self, *_: object) -> None:
+    def on_test_batch_end(self, *_: object) -> None:
         gc.collect()
         storages = [value.untyped_storage() for value in gc.get_objects() if type(value) is torch.Tensor]
         self.held.append(sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()))
 
-    def on_test_batch_end(self, trainer: Trainer, module: object, outputs: object, batch: object, index: int) -> None:
-        if index + 1 == trainer.num_test_batches[0]:
-            self.on_test_epoch_start()
-
 
 def evaluate_all(device: torch.device, size: int, *callbacks: Callback) -> None:
-    # Filters and tables are built once per image size, whatever the size of the test set.
-    for name, severity in itertools.product(CORRUPTIONS, range(1, 6)):
-        corrupt(torch.rand(SHAPE, device=device), name, severity)
     data = CorruptedDataModule(LightningDataModule.from_datasets(None, None, random_images(size), batch_size=64), "all")
     quiet = {"logger": False, "enable_progress_bar": False}
     trainer = Trainer(accelerator=device.type, devices=1, callbacks=[data.evaluation, *callbacks], **quiet)

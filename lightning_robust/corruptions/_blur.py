@@ -33,10 +33,11 @@ def zoom_blur(images: Tensor, draws: Draws, largest: float, step: float) -> Tens
 
 
 def glass_blur(images: Tensor, draws: Draws, sigma: float, reach: int, sweeps: int) -> Tensor:
+    height, width = images.shape[-2:]
     pixels = gaussian(images, sigma).flatten(2)
-    origins = _sweep(draws, *images.shape[-2:], reach, images.device)
+    origins = _sweep(draws, height, width, reach, images.device)
     for _ in range(sweeps - 1):
-        origins = origins.gather(1, _sweep(draws, *images.shape[-2:], reach, images.device))
+        origins = origins.gather(1, _sweep(draws, height, width, reach, images.device))
     return gaussian(pixels.gather(2, origins[:, None].expand_as(pixels)).view(images.shape), sigma)
 
 
