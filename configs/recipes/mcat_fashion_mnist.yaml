@@ -7,11 +7,11 @@ model:
       class_path: PGD
       init_args:
         eps: 0.1
-        steps: 10
+        steps: 5
     warmup_epochs: 4
     learning_rate: 0.002
     scheduler:
-      class_path: lightning_robust.schedules.CosineDecay
+      class_path: lightning_robust.schedules.StepDecay
 data:
   class_path: LongTailedDataModule
   init_args:
@@ -21,9 +21,8 @@ data:
         root: data
     imbalance_ratio: 50
     max_per_class: 3000
-    batch_size: 128
+    batch_size: 64
     eval_batch_size: 1000
     augmentation: false
 trainer:
   max_epochs: 14
-  check_val_every_n_epoch: 7
