@@ -3,14 +3,16 @@ model:
   class_path: DPSGD
   init_args:
     model: mlp
-    model_options: {hidden: [64]}
+    model_options: {hidden: [64], activation: tanh}
     target_epsilon: 2.0
     clipping:
       class_path: BoundedAdaptiveClipping
-      init_args: {lower_bound: 0.1}
+      init_args: {lower_bound: 2.0}
     optimizer:
       class_path: torch.optim.SGD
       init_args: {lr: 8.0}
+    scheduler:
+      class_path: lightning_robust.schedules.CosineDecay
 data:
   class_path: LongTailedDataModule
   init_args:

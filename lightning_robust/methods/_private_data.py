@@ -34,7 +34,8 @@ class PoissonFeed:
 
     def __init__(self, trainer: Trainer, randomness: Randomness, sample_rate: float | None) -> None:
         _refuse_settings(trainer)
-        self._trainer, self._randomness, self._sample_rate = trainer, randomness, sample_rate
+        self._trainer: Any = trainer
+        self._randomness, self._sample_rate = randomness, sample_rate
         source = loader_source(trainer, "fit")
         # A module may be set up twice for one fit.
         self._given: Any = source.instance.given if isinstance(source.instance, _Replacement) else copy.copy(source)
@@ -110,7 +111,7 @@ class PoissonFeed:
         self._parts_seen.add(draw.part)
 
 
-def _refuse_settings(trainer: Trainer) -> None:
+def _refuse_settings(trainer: Any) -> None:
     if not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy):
         raise ValueError(f"Private training does not support {type(trainer.strategy).__name__}. Use strategy='ddp'.")
     plugin = trainer.precision_plugin
@@ -126,7 +127,7 @@ def _refuse_settings(trainer: Trainer) -> None:
             "`reload_dataloaders_every_n_epochs` could change the records or the sampling rate within a fit. "
             "Leave it out, and call `fit` again for other data: ε adds up."
         )
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+    for callback in trainer.callbacks:
         if isinstance(callback, LearningRateFinder | BatchSizeFinder):
             raise ValueError(
                 f"{type(callback).__name__} trains on private records and then forgets those steps. Tune on public "

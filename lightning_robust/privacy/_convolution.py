@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.grad import conv1d_weight, conv2d_weight, conv3d_weight
 
 from lightning_robust.privacy._forms import Dense, Form, Outer, ghost_norms, without
 
-_WEIGHT_GRADIENT = {1: torch.nn.grad.conv1d_weight, 2: torch.nn.grad.conv2d_weight, 3: torch.nn.grad.conv3d_weight}
+_WEIGHT_GRADIENT = {1: conv1d_weight, 2: conv2d_weight, 3: conv3d_weight}
 # On smaller maps torch's kernel spends its time rearranging the weights, and a matrix product is quicker.
 _FEW_POSITIONS = 16
 

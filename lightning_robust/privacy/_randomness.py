@@ -61,7 +61,8 @@ class Randomness:
             return torch.arange(size)
         # The gaps between chosen indices are geometric, so the cost follows the batch and not the dataset.
         count = int(size * rate + 4 * math.sqrt(size * rate)) + 8
-        parts, last = [], -1
+        parts: list[Tensor] = []
+        last = -1
         while last < size - 1:
             gaps = (self.at(len(parts)).uniform(count).log() / math.log1p(-rate)).clamp(max=size).long() + 1
             parts.append(last + gaps.cumsum(0))

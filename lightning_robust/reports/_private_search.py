@@ -101,10 +101,10 @@ def private_search(
                 index = int(randomness.words(1)) % len(choices)
                 # Under the caller's seed, the initial weights would tell which run of the series this was.
                 randomness.seed_everything(torch.device("cpu"))
-                module, score = runs.train(choices[index], plans[index], monitor)
+                trained, score = runs.train(choices[index], plans[index], monitor)
                 rank = -math.inf if math.isnan(score) else sign * score
                 if best is None or rank > best[0]:
-                    best = rank, module, choices[index], score
+                    best = rank, trained, choices[index], score
     _, module, candidate, score = best or (None, None, None, math.nan)
     if module is not None:
         module.ledger.charge_search(curve)
