@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset, WeightedRandomSampler
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from lightning_robust._passes import forked_rng
 from lightning_robust.batch import Batch
-from lightning_robust.methods._discovery import Discovery, _is_indexed
+from lightning_robust.callbacks._clean_reference import indexed_samples
+from lightning_robust.methods._discovery import Discovery
 
 
 class BalancedDraws:
@@ -64,12 +65,6 @@ class _TrainingData(Discovery):
     def labelled_samples(self) -> tuple[DataLoader, Any, Tensor]:
         """The training dataloader, the samples that it may yield, and their labels."""
         loader = self._loader()
-        if not _is_indexed(loader):
-            raise ValueError(
-                "A class-balanced draw looks samples up by index, which this training data does not allow. "
-                "Use one DataLoader, with a `batch_size`, over a dataset that has `__getitem__` and `__len__`."
-            )
-        rows = getattr(loader.sampler, "indices", None)
+        dataset = indexed_samples(loader, "A class-balanced draw")
         labels, _ = self._read_labels(with_groups=False)
-        dataset = loader.dataset if rows is None else Subset(loader.dataset, rows)
         return loader, dataset, labels.argmax(1) if labels.ndim == 2 else labels

@@ -145,7 +145,7 @@ class Stream(IterableDataset):
     [
         (TensorDataset(torch.rand(6, 16), torch.arange(6) % 3), "pastes boxes into images"),
         (TensorDataset(torch.rand(3, 1, 4, 4), torch.eye(3)), "Turn off MixUp"),
-        (Stream(), "looks samples up by index"),
+        (Stream(), "class-balanced draw needs"),
     ],
 )
 def test_unsuitable_data_is_refused(data, message):
