@@ -35,6 +35,7 @@ class AttackEvaluation(EvaluationCallback):
         attack: PGD with 20 steps at 8/255 by default.
         max_samples: Attack a random subset of this size, the same one every time. For costly attacks.
         stages: Where to run.
+        dataloaders: The indices of the dataloaders to attack, if there are several. All by default.
         class_counts: Training samples per class, which say what the tail is. By default the module's or the
             DataModule's; without any, the tail's figure is NaN.
         name: Goes in front of the keys, as in ``test/autoattack_robust_accuracy``, to tell attacks apart.
@@ -50,6 +51,7 @@ class AttackEvaluation(EvaluationCallback):
         *,
         max_samples: int | None = None,
         stages: Sequence[Literal["val", "test"]] = ("val", "test"),
+        dataloaders: Sequence[int] | None = None,
         class_counts: Sequence[int] | None = None,
         name: str | None = None,
         seed: int = 0,
@@ -60,6 +62,9 @@ class AttackEvaluation(EvaluationCallback):
         self.attack = PGD(steps=20) if attack is None else attack
         self.max_samples = None if max_samples is None else whole_number("max_samples", max_samples)
         self.stages = [one_of("stages", s, ("val", "test")) for s in ([stages] if isinstance(stages, str) else stages)]
+        self.dataloaders = (
+            None if dataloaders is None else [whole_number("dataloaders", index, at_least=0) for index in dataloaders]
+        )
         self.class_counts = None if class_counts is None else read_counts(class_counts).tolist()
         self.name = name
         self.seed = whole_number("seed", seed, at_least=0)
@@ -92,7 +97,7 @@ class AttackEvaluation(EvaluationCallback):
 
     def runs_in(self, trainer: Trainer, stage: str, dataloader_idx: int) -> bool:
         self._loader_index = dataloader_idx
-        return stage in self.stages
+        return stage in self.stages and (self.dataloaders is None or dataloader_idx in self.dataloaders)
 
     def measure(self, module: LightningModule, batch: Batch, positions: Tensor, stage: str) -> Columns:
         if self.max_samples is None:

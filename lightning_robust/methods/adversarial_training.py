@@ -71,7 +71,8 @@ class AdversarialTraining(RobustModule):
         return self.objective(self.model, adversarial, update=update)
 
     def evaluation_callbacks(self) -> list[Callback]:
-        return [AttackEvaluation(self._evaluation_attack())]
+        # Further dataloaders hold other data, such as shifted images that may lie outside the attack's bounds.
+        return [AttackEvaluation(self._evaluation_attack(), dataloaders=[0])]
 
     def _evaluation_attack(self) -> PGD:
         return PGD(self.attack.eps, steps=_EVALUATION_STEPS, norm=self.attack.norm, bounds=self.attack.bounds)

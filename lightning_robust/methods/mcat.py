@@ -162,7 +162,7 @@ class _DriftUnderAttack(EvaluationCallback):
     """Needs an attack of its own: the one behind robust accuracy stops moving a sample once it is fooled."""
 
     def runs_in(self, trainer: Trainer, stage: str, dataloader_idx: int) -> bool:
-        return stage == "test"
+        return stage == "test" and dataloader_idx == 0
 
     def measure(self, module: Any, batch: Batch, positions: Tensor, stage: str) -> Columns:
         clean = module.manifold_distance(batch.inputs, batch.target)

@@ -169,6 +169,13 @@ def test_evaluates_with_pgd_20_at_its_own_budget():
         AdversarialTraining(attack=AutoAttack())
 
 
+def test_further_dataloaders_are_scored_but_not_attacked():
+    shifted = DataLoader(TensorDataset(INPUTS + 1, TARGET), 12)
+    logged = quiet_trainer().test(MCAT(network()), {"clean": loader(12), "shifted": shifted}, verbose=False)[0]
+    assert {"test/robust_accuracy", "test/shifted_accuracy"} <= set(logged)
+    assert "test/shifted_robust_accuracy" not in logged
+
+
 def test_bad_data_is_refused_by_name():
     for inputs, target, message in [(INPUTS * 3, TARGET, "bounds"), (INPUTS, TARGET + 1, "label 3")]:
         with pytest.raises(ValueError, match=message):
