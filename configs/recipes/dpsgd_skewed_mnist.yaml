@@ -10,7 +10,7 @@ model:
       init_args: {lower_bound: 2.0}
     optimizer:
       class_path: torch.optim.SGD
-      init_args: {lr: 8.0}
+      init_args: {lr: 8.0, weight_decay: 0}
     scheduler:
       class_path: lightning_robust.schedules.CosineDecay
 data:
