@@ -144,7 +144,7 @@ class ConfusionSpectralPenalty(Penalty):
         for chunk in members.chunks(num_classes):
             # An overflow that a gradient scaler forgives must not stay in the average for good.
             add_to_rows(matrix, chunk.classes, soft_confusions(logits, chunk, self.margin).nan_to_num_(0.0))
-        F.threshold_(matrix, _NEGLIGIBLE, 0.0)
+        F.threshold(matrix, _NEGLIGIBLE, 0.0, inplace=True)
         if update:
             self._by_true_class = matrix
         return matrix
