@@ -58,9 +58,11 @@ class GroupDRO(GroupedModule):
         losses, cells = self.sample_losses(logits, batch.target).float(), self._groups(batch)
         if self.by == "group_and_label":
             labels = batch.target if batch.target.ndim == 1 else batch.target.argmax(1)
-            cells = cells * logits.shape[1] + labels
+            cells = cells * self.log_weights.shape[1] + labels
         own = losses.new_zeros(2, self.log_weights.numel())
         sums, sizes = sum_over_ranks(own.index_add(1, cells, torch.stack([losses.detach(), torch.ones_like(losses)])))
+        # Under true half precision the buffer was cast with the module, and would round its small steps away.
+        self.log_weights = self.log_weights.to(torch.promote_types(self.log_weights.dtype, torch.float32))
         moved = (self.log_weights.flatten() + self.step_size * sums / sizes.clamp(min=1)).log_softmax(0)
         # An fp16 overflow skips the step, and must not reach the weights either.
         self.log_weights.copy_(moved.view_as(self.log_weights).where(sums.isfinite().all(), self.log_weights))

@@ -132,6 +132,20 @@ def test_group_dro_steps(by, cells, count):
     assert_close(flat_weights(module.model), flat_weights(model))
 
 
+def test_group_dro_with_a_head_wider_than_the_classes():
+    module = GroupDRO(nn.Sequential(network(), nn.Linear(3, 10)), num_classes=3, by="group_and_label", step_size=1)
+    quiet_trainer().fit(module, DataLoader(TensorDataset(INPUTS, TARGET, GROUPS), 12))
+    occurs = (GROUPS * 3 + TARGET).bincount(minlength=12) > 0
+    assert torch.equal(module.group_weights.flatten() > module.group_weights.min(), occurs)
+
+
+def test_group_dro_takes_small_steps_in_true_half_precision():
+    module = GroupDRO(network(), step_size=1e-3)
+    quiet_trainer(precision="bf16-true").fit(module, DataLoader(TensorDataset(INPUTS, TARGET, GROUPS), 12))
+    expected = step_of(GroupDRO, step_size=1e-3)[1].group_weights
+    assert_close(module.group_weights, expected, rtol=0, atol=1e-5)
+
+
 def group_dro_on_two_ranks():
     module = GroupDRO(network(), step_size=0.3, optimizer=sgd)
     data = Subset(TensorDataset(INPUTS, TARGET, GROUPS), range(12))
