@@ -35,7 +35,8 @@ def outcome_values(preds: Tensor, target: Tensor, metric: str) -> Tensor:
     scores = preds.detach().float() if preds.ndim == 2 else preds.detach().float()[:, None]
     if scores.shape[1] <= 2:
         return scores if scores.shape[1] == 1 else scores[:, 1:] - scores[:, :1]
-    are_probabilities = (scores >= 0).all(1, keepdim=True) & ((scores.sum(1, keepdim=True) - 1).abs() < 1e-2)
+    # Judged over the whole batch, since one row of logits can sum to 1 by chance.
+    are_probabilities = (scores.isnan().any(1) | (scores >= 0).all(1) & ((scores.sum(1) - 1).abs() < 1e-2)).all()
     return torch.where(are_probabilities, scores.log(), scores.log_softmax(1))
 
 

@@ -153,3 +153,10 @@ def test_bad_updates_are_named_and_change_nothing():
         with pytest.raises(ValueError, match=message):
             metric.update(*arguments)
     assert metric.by_group().clean_sizes.sum() == 0
+
+
+def test_auroc_does_not_take_a_row_of_logits_that_sums_to_one_for_probabilities():
+    logits, target = torch.tensor([[1.0, 0, 0], [3, 0, 0], [0, 3, 0], [0, 0, 3]]), torch.tensor([1, 0, 1, 2])
+    groups = torch.zeros(4, dtype=torch.long)
+    found = degradation_by_group(logits, logits.softmax(1), target, groups, 1, metric="auroc")
+    assert found.clean == found.corrupted == 1
