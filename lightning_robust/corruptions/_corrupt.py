@@ -139,7 +139,8 @@ def check_images(images: Tensor) -> None:
         if not (low >= -_SLACK and high <= 1 + _SLACK):
             raise ValueError(
                 f"The images' values run from {low:.3g} to {high:.3g}, so they are not pixels in [0, 1]. If they "
-                "are normalised, move the normalisation into the network; if they run to 255, divide by 255."
+                "are normalised, move the normalisation into the network; if they run to 255, divide by 255; if "
+                "resizing overshot, clamp them."
             )
 
 

@@ -43,6 +43,7 @@ class Suite:
         self.levels: Sequence[int | None] = severity_levels(SEVERITIES if severities is None else severities)
         self._given: dict[str, int] = {}
         self._by_group: list[int] = []
+        self._is_by_name = isinstance(group_severities, Mapping)
         if group_severities is not None:
             pairs = group_severities.items() if isinstance(group_severities, Mapping) else enumerate(group_severities)
             self._given = {str(key): whole_number("group_severities", own, at_least=0, at_most=5) for key, own in pairs}
@@ -51,11 +52,12 @@ class Suite:
             self.levels = (None,)
 
     def name_groups(self, names: Sequence[str] | None) -> None:
-        """Match `group_severities` to the data's groups, by name or else by number."""
+        """Match `group_severities` to the data's groups, by name or else by number. A list goes by order."""
         if not self._given:
             return
         numbers = [str(index) for index in range(len(names or self._given))]
-        keys = next((keys for keys in (names, numbers) if keys and set(keys) == set(self._given)), None)
+        choices = (names, numbers) if self._is_by_name else (numbers,)
+        keys = next((keys for keys in choices if keys and set(keys) == set(self._given)), None)
         if keys is None:
             raise ValueError(
                 printable(

@@ -1,5 +1,6 @@
 """Any DataModule, evaluated under corruption."""
 
+import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -66,8 +67,9 @@ class CorruptedDataModule(LightningDataModule):
                 f"`datamodule` is a {type(datamodule).__module__}.{type(datamodule).__name__}. Pass a "
                 "`lightning.pytorch.LightningDataModule` of clean images."
             )
-        self.datamodule = datamodule
+        _restore_own_hyperparameters(datamodule)
         self.evaluation = CorruptionEvaluation(corruptions, severities, **kwargs)
+        self.datamodule = datamodule
         if released is not None:
             self.evaluation._suite = ReleasedSuite(released, self.evaluation._suite)
         self.prepare_data_per_node = datamodule.prepare_data_per_node
@@ -148,9 +150,11 @@ class CorruptedDataModule(LightningDataModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # The Trainer sets `trainer`, and its Tuner `batch_size`.
-        if name in ("trainer", "batch_size") and "datamodule" in vars(self):
-            setattr(self.datamodule, name, value)
-        if name != "batch_size":
+        inner, is_own = vars(self).get("datamodule"), name in vars(self) or hasattr(type(self), name)
+        is_inner = not is_own and inner is not None and hasattr(inner, name)
+        if is_inner or (name == "trainer" and inner is not None):
+            setattr(inner, name, value)
+        if not is_inner:
             super().__setattr__(name, value)
 
     def _clean_loader(self, split: str) -> Any:
@@ -164,6 +168,9 @@ class CorruptedDataModule(LightningDataModule):
         if trainer is None or trainer.datamodule is not self or trainer.state.fn is None:
             return
         self._detach_callbacks()
+        # A Trainer keeps its last DataModule when it is given dataloaders, which may be corrupted already.
+        if getattr(trainer, f"{trainer.state.fn.value}_loop")._data_source.instance is not self:
+            return
         for callback in self.evaluation_callbacks():
             if not any(isinstance(present, type(callback)) for present in trainer.callbacks):
                 trainer.callbacks = [callback, *trainer.callbacks]
@@ -180,6 +187,16 @@ class CorruptedDataModule(LightningDataModule):
         trainer: Any = self.trainer
         if trainer is not None:
             trainer.callbacks = [own for own in trainer.callbacks if not getattr(own, "_attached_by_data", False)]
+
+
+def _restore_own_hyperparameters(inner: Any) -> None:
+    """Under LightningCLI, `save_hyperparameters` gives a nested DataModule the settings of the outer one."""
+    saved = getattr(inner, "_hparams", None)
+    if isinstance(saved, dict) and "_instantiator" in saved and isinstance(own := saved.get("datamodule"), Mapping):
+        kept = {"_instantiator": saved["_instantiator"], "_class_path": own["class_path"]}
+        saved.clear()
+        saved.update(kept | own.get("init_args", {}) | own.get("dict_kwargs", {}))
+        inner._hparams_initial = copy.deepcopy(saved)
 
 
 class _Numbered(Dataset):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Subset
 
 from lightning_robust.batch import Batch
 from lightning_robust.corruptions._suite import Suite
@@ -31,11 +32,13 @@ class ReleasedSuite(Suite):
         self.root = Path(root).expanduser()
         self._files: list[str] = []
         self._labels: Tensor | None = None
+        self._label_of_folder: dict[str, int] = {}
 
     def match(self, clean: Any) -> None:
         """Check the files, and find each sample of the dataset `clean` among them."""
         if not self.root.is_dir():
             raise FileNotFoundError(f"There is no folder {self.root}. {_LAYOUTS}")
+        self._label_of_folder = {}
         if any(self.root.glob("*.npy")):
             self._match_arrays(len(clean))
         else:
@@ -46,8 +49,10 @@ class ReleasedSuite(Suite):
 
     def images(self, batch: Batch, positions: Tensor, name: str, level: int | None) -> Tensor:
         assert level is not None
+        if self._labels is None and not self._files:
+            raise ValueError(f"The files in {self.root} are not matched to the test set yet. Call `setup` first.")
         target = batch.target if batch.target.ndim == 1 else batch.target.argmax(1)
-        if self._labels is not None and not torch.equal(self._labels[positions], target.cpu()):
+        if not self._labels_agree(positions, target.cpu()):
             raise ValueError(
                 f"The labels in {self.root} are not those of the test set. Wrap the benchmark's own clean test set, "
                 "in its published order and without shuffling."
@@ -66,6 +71,14 @@ class ReleasedSuite(Suite):
             )
         pixels = torch.from_numpy(np.stack(images)).to(batch.inputs.device)
         return (pixels / 255).to(batch.inputs.dtype) if batch.inputs.is_floating_point() else pixels
+
+    def _labels_agree(self, positions: Tensor, target: Tensor) -> bool:
+        if self._labels is not None:
+            return torch.equal(self._labels[positions], target)
+        # Files paired by name have no labels, but a shuffled loader shows as two labels for one class folder.
+        folders = (self._files[position].rpartition("/")[0] for position in positions.tolist())
+        pairs = zip(folders, target.tolist(), strict=True)
+        return all(not folder or self._label_of_folder.setdefault(folder, label) == label for folder, label in pairs)
 
     def _match_arrays(self, count: int) -> None:
         for name in self.corruptions:
@@ -112,6 +125,9 @@ class ReleasedSuite(Suite):
 
 
 def _sample_names(dataset: Any) -> list[str]:
+    if isinstance(dataset, Subset):
+        whole = _sample_names(dataset.dataset)
+        return [whole[row] for row in dataset.indices] if whole else []
     if callable(names := getattr(dataset, "sample_names", None)):
         return names()
     return [str(sample[0]) for sample in getattr(dataset, "imgs", ())]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from PIL import Image
 from torch import nn
@@ -172,6 +173,48 @@ def test_a_severity_per_group(severities):
     assert_close(images, torch.where(GROUPS.view(-1, 1, 1, 1) == 1, foggy, INPUTS))
 
 
+def test_a_list_of_severities_goes_by_order_when_the_names_are_numbers():
+    inner = Own()
+    inner.group_names = ("1", "0")
+    for severities, expected in (([0, 5], [0, 5]), ({"0": 0, "1": 5}, [5, 0])):
+        score(data := wrapped(inner, group_severities=severities))
+        assert data.evaluation.reports["test"].severities.tolist() == [expected]
+
+
+@pytest.mark.parametrize("make_module", [Plain, lambda: ERM(network())])
+def test_a_reused_trainer_does_not_corrupt_the_dataloaders_it_is_given(make_module):
+    data, module, trainer = wrapped(), make_module(), quiet_trainer()
+    trainer.test(module, data, verbose=False)
+    report = data.evaluation.reports["test"]
+    data.datamodule.on_after_batch_transfer = lambda batch, _: batch
+    (figures,) = trainer.test(module, data.corrupted_dataloader("fog", 5), verbose=False)
+    assert "test/corrupted_accuracy" not in figures and data.evaluation.reports["test"] is report
+    assert "test/corrupted_accuracy" in trainer.test(module, data, verbose=False)[0]
+
+
+class Remembering(Own):
+    def __init__(self, rows: int = 3, columns: int = 4):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+@pytest.mark.filterwarnings("ignore:LightningCLI's args", "ignore:No seed found")
+def test_the_inner_datamodule_keeps_its_hyperparameters_under_the_cli():
+    inner = {"class_path": f"{__name__}.Remembering", "init_args": {"rows": 7}}
+    data = {"class_path": "lightning_robust.data.CorruptedDataModule", "init_args": {"datamodule": inner}}
+    options = {"subclass_mode_data": True, "seed_everything_default": False, "run": False}
+    cli = LightningCLI(Plain, LightningDataModule, args={"data": data, "trainer": {"logger": False}}, **options)
+    for hparams in (cli.datamodule.datamodule.hparams, cli.datamodule.hparams_initial):
+        assert {key: value for key, value in hparams.items() if key[0] != "_"} == {"rows": 7, "columns": 4}
+
+
+def test_setting_an_attribute_of_the_inner_datamodule_reaches_it():
+    data = CorruptedDataModule()
+    data.setup()
+    data.eval_batch_size = 5
+    assert data.test_dataloader().batch_size == 5
+
+
 def test_corrupted_dataloader_keeps_dicts_and_is_the_same_with_workers():
     samples = [{"image": image, "label": label, "note": "kept"} for image, label in zip(INPUTS, TARGET, strict=True)]
     inner = LightningDataModule.from_datasets(test_dataset=Subset(samples, range(45)), batch_size=4, num_workers=2)
@@ -308,6 +351,8 @@ def test_released_arrays_are_read_by_severity_and_labelled_apart(arrays):
 
 
 def test_released_files_that_do_not_fit_are_refused(arrays):
+    with pytest.raises(ValueError, match="Call `setup`"):
+        next(iter(released("c", clean_samples()).corrupted_dataloader("fog", 1)))
     small = [(image[:1], label) for image, label in clean_samples()]
     for samples, message in (
         (clean_samples(range(5)), "5 test"),
@@ -338,6 +383,13 @@ def test_released_folders_pair_with_the_clean_images(by_name):
     data = released("c", samples)
     score(data)
     assert data.evaluation.reports["test"].accuracy.tolist() == [pytest.approx([5 / 6, 3 / 6])]
+    if by_name:
+        score(part := released("c", Subset(samples, [5, 0, 1])))
+        assert part.evaluation.reports["test"].accuracy.tolist() == [pytest.approx([2 / 3, 2 / 3])]
+    shuffled = released("c", samples)
+    shuffled.test_dataloader = lambda: DataLoader(samples, 1, sampler=[0, 2, 4, 1, 3, 5])
+    with pytest.raises(ValueError, match="without shuffling"):
+        score(shuffled)
     Path("c/fog/3/n01/val_2.JPEG").unlink()
     with pytest.raises(FileNotFoundError, match=r"val_2\.JPEG"):
         score(data)
