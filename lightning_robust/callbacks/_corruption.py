@@ -1,5 +1,6 @@
 """Scoring any classifier on corrupted copies of its clean evaluation batches."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -42,6 +43,8 @@ class CorruptionEvaluation(EvaluationCallback):
         during_fit: Also run in the validation of `fit`, at one forward pass per corruption and severity.
         resamples: Bootstrap resamples for the intervals of Δp in `validate` and `test`; 0 for no intervals.
         write_table: After `validate` and `test`, write the table to the logger's folder as CSV and JSON.
+        name: Goes in front of the keys, as in ``test/unequal_corrupted_accuracy``, and into the table's file name,
+            to tell several evaluations on one Trainer apart.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class CorruptionEvaluation(EvaluationCallback):
         during_fit: bool = True,
         resamples: int = 1000,
         write_table: bool = True,
+        name: str | None = None,
     ) -> None:
         super().__init__()
         self._suite = Suite(corruptions, severities, group_severities, preset, seed)
@@ -66,7 +70,9 @@ class CorruptionEvaluation(EvaluationCallback):
         self.resamples = whole_number(
             "resamples", resamples, at_least=0 if resamples == 0 else 2, at_most=MOST_RESAMPLES
         )
-        self.during_fit, self.write_table = during_fit, write_table
+        if name is not None and not (isinstance(name, str) and re.fullmatch(r"[\w-]{1,100}", name)):
+            raise ValueError(f"`name` is {name!r}, but goes into file names. Use up to 100 letters, digits, _ and -.")
+        self.during_fit, self.write_table, self.name = during_fit, write_table, name
         self.reports: dict[str, CorruptionReport] = {}
         self._baseline = None if baseline_errors is None else _baseline_errors(baseline_errors, self._suite.corruptions)
         self._group_names: list[str] = []
@@ -82,6 +88,9 @@ class CorruptionEvaluation(EvaluationCallback):
             )
         if self.reference == "train" and getattr(pl_module, "_private", False):
             raise ValueError("`reference='train'` would release scores of the private records. Use `reference='test'`.")
+        for other in trainer.callbacks:  # type: ignore[attr-defined]
+            if other is not self and isinstance(other, CorruptionEvaluation) and other._prefix == self._prefix:
+                raise ValueError("Two CorruptionEvaluation callbacks would log the same keys. Give one a `name`.")
         self._name_groups(getattr(trainer, "datamodule", None))
 
     def runs_in(self, trainer: Trainer, stage: str, dataloader_idx: int) -> bool:
@@ -110,11 +119,10 @@ class CorruptionEvaluation(EvaluationCallback):
         names = self._names_of(columns, reference, is_whole=not trainer.sanity_checking)
         is_final = trainer.state.fn != "fit"
         report = self.reports[stage] = self._report(columns, reference, names, with_intervals=is_final)
-        prefix = "released_" if self._suite.is_released else ""
         if is_final and self.write_table and trainer.loggers:
             folder = trainer.log_dir  # Every rank must ask.
             if trainer.is_global_zero and folder is not None:
-                report.write(folder, f"{stage}_{prefix}corruptions")
+                report.write(folder, f"{stage}_{self._prefix}corruptions")
         by_group = group_scores(_outcomes(columns, "hits"), len(names), "accuracy")[0].mean(0)
         figures: dict[str, Tensor | float] = {
             "corrupted_accuracy": report.accuracy.mean(),
@@ -123,7 +131,11 @@ class CorruptionEvaluation(EvaluationCallback):
         }
         if self._baseline is not None:
             figures["mean_corruption_error"] = mean_corruption_error(1 - report.accuracy, self._baseline)
-        return {prefix + key: value for key, value in figures.items()}
+        return {self._prefix + key: value for key, value in figures.items()}
+
+    @property
+    def _prefix(self) -> str:
+        return ("" if self.name is None else f"{self.name}_") + ("released_" if self._suite.is_released else "")
 
     def _name_groups(self, datamodule: Any) -> None:
         names = getattr(datamodule, "group_names", None) or range(getattr(datamodule, "num_groups", None) or 0)

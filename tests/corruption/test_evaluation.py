@@ -127,6 +127,25 @@ def test_the_table_is_written_with_names_as_text():
     assert (stored["format_version"], stored["origin"]) == (1, "generated (imagenet)")
 
 
+def test_named_evaluations_score_one_model_in_several_ways():
+    unequal = {"group_severities": [5, 1]}
+    callbacks = [
+        CorruptionEvaluation(NAMES, SEVERITIES, preset="imagenet"),
+        CorruptionEvaluation(NAMES, preset="imagenet", name="unequal", **unequal),
+    ]
+    renamed = {key.replace("/", "/unequal_"): value for key, value in score(wrapped(**unequal)).items()}
+    assert score(Own(), callbacks=callbacks, logger=CSVLogger("logs")) == score(wrapped()) | renamed
+    tables = {path.name for path in Path("logs").rglob("*.json")}
+    assert tables == {"test_corruptions.json", "test_unequal_corruptions.json"}
+
+
+def test_evaluations_need_distinct_and_plain_names():
+    with pytest.raises(ValueError, match="Give one a `name`"):
+        score(Own(), callbacks=[CorruptionEvaluation("fog"), CorruptionEvaluation("snow")])
+    with pytest.raises(ValueError, match="goes into file names"):
+        CorruptionEvaluation(name="snow/fog")
+
+
 def test_training_reference_counts_every_training_sample():
     data = wrapped(reference="train")
     score(data)
