@@ -21,13 +21,21 @@ def indexed_samples(loader: Any, purpose: str) -> Dataset:
     return loader.dataset if rows is None else Subset(loader.dataset, rows)
 
 
+def set_up_training_set(data: Any, stage: str) -> None:
+    """Give `data` its training set outside `fit`. One that is there is kept: a new split would differ from it."""
+    try:
+        len(_training_loader(data).dataset)
+    except Exception:  # A DataModule that is not set up can fail in any way. A real fault comes up again in use.
+        data.setup(stage="fit")
+        data.setup(stage=stage)
+
+
 def training_batches(module: LightningModule) -> Iterator[tuple[Batch, Tensor]]:
     """This rank's share of the training set on the module's device, and its positions. No sample comes twice."""
     trainer: Any = module.trainer
     data = trainer.datamodule
     if data is not None:
-        # This library's DataModules can leave out augmentation and resampling.
-        loader = getattr(data, "plain_train_dataloader", data.train_dataloader)()
+        loader = _training_loader(data)
     elif (loader := trainer.train_dataloader) is None:
         raise ValueError("`reference='train'` needs the training set. Pass a DataModule, or use `reference='test'`.")
     samples: Any = indexed_samples(loader, "`reference='train'`")
@@ -39,3 +47,8 @@ def training_batches(module: LightningModule) -> Iterator[tuple[Batch, Tensor]]:
     for batch, positions in zip(share, rows.split(size), strict=False):
         batch = owner.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
         yield getattr(module, "unpack_batch", unpack_batch)(trainer.strategy.batch_to_device(batch)), positions
+
+
+def _training_loader(data: Any) -> Any:
+    # This library's DataModules can leave out augmentation and resampling.
+    return getattr(data, "plain_train_dataloader", data.train_dataloader)()

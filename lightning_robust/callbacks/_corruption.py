@@ -1,8 +1,10 @@
 """Scoring any classifier on corrupted copies of its clean evaluation batches."""
 
+import logging
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -12,8 +14,8 @@ from torch import Tensor
 from lightning_robust._checks import indices_in_range, number, one_of, whole_number
 from lightning_robust._files import printable
 from lightning_robust._passes import forked_rng
-from lightning_robust.batch import Batch
-from lightning_robust.callbacks._clean_reference import training_batches
+from lightning_robust.batch import Batch, unpack_batch
+from lightning_robust.callbacks._clean_reference import set_up_training_set, training_batches
 from lightning_robust.callbacks._corruption_report import CorruptionReport
 from lightning_robust.callbacks._evaluation import EvaluationCallback
 from lightning_robust.callbacks._records import Columns, Records
@@ -22,6 +24,9 @@ from lightning_robust.corruptions._suite import DEFAULT_CORRUPTIONS, Suite
 from lightning_robust.metrics._degradation import MOST_RESAMPLES, disparity_intervals, mean_corruption_error
 from lightning_robust.metrics._group_scores import BASE_METRICS, BaseMetric, Outcomes, group_scores, outcome_values
 from lightning_robust.metrics._tally import nanmin
+
+_log = logging.getLogger("lightning.pytorch.lightning_robust")
+_MOST_UNNAMED_GROUPS = 10_000
 
 
 class CorruptionEvaluation(EvaluationCallback):
@@ -91,7 +96,17 @@ class CorruptionEvaluation(EvaluationCallback):
         for other in trainer.callbacks:  # type: ignore[attr-defined]
             if other is not self and isinstance(other, CorruptionEvaluation) and other._prefix == self._prefix:
                 raise ValueError("Two CorruptionEvaluation callbacks would log the same keys. Give one a `name`.")
-        self._name_groups(getattr(trainer, "datamodule", None))
+        data = getattr(trainer, "datamodule", None)
+        if self.reference == "train" and stage != "fit" and data is not None:
+            set_up_training_set(data, stage)
+        self._name_groups(data)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        # Also where only the test is scored, normalised images should not come to light after all the training.
+        if batch_idx == dataloader_idx == 0:
+            check_images(getattr(pl_module, "unpack_batch", unpack_batch)(batch).inputs)
 
     def runs_in(self, trainer: Trainer, stage: str, dataloader_idx: int) -> bool:
         if self._suite.is_released and stage != "test":
@@ -119,10 +134,14 @@ class CorruptionEvaluation(EvaluationCallback):
         names = self._names_of(columns, reference, is_whole=not trainer.sanity_checking)
         is_final = trainer.state.fn != "fit"
         report = self.reports[stage] = self._report(columns, reference, names, with_intervals=is_final)
+        if is_final and trainer.is_global_zero:
+            _log.info(report if self.name is None else f"{self.name}: {report}")
         if is_final and self.write_table and trainer.loggers:
             folder = trainer.log_dir  # Every rank must ask.
             if trainer.is_global_zero and folder is not None:
-                report.write(folder, f"{stage}_{self._prefix}corruptions")
+                stem = f"{stage}_{self._prefix}corruptions"
+                report.write(folder, stem)
+                _log.info(printable(f"By corruption and severity: {Path(folder, stem)}.csv"))
         by_group = group_scores(_outcomes(columns, "hits"), len(names), "accuracy")[0].mean(0)
         figures: dict[str, Tensor | float] = {
             "corrupted_accuracy": report.accuracy.mean(),
@@ -162,7 +181,7 @@ class CorruptionEvaluation(EvaluationCallback):
         if "group" not in reference:
             raise ValueError("The training set has no groups to measure their drops from. Use `reference='test'`.")
         seen = torch.cat([columns["group"], reference["group"]])
-        count = len(self._group_names) or self._suite.num_groups or int(seen.max()) + 1
+        count = len(self._group_names) or self._suite.num_groups or min(int(seen.max()) + 1, _MOST_UNNAMED_GROUPS)
         indices_in_range("group", seen, count)
         names = self._group_names or [str(index) for index in range(count)]
         sizes = torch.minimum(*(own["group"].bincount(minlength=count) for own in (columns, reference)))

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_robust._files import write_csv, write_json
+from lightning_robust._files import printable, write_csv, write_json
 from lightning_robust.metrics._degradation import spread
 
 FORMAT_VERSION = 1
+_MOST_PRINTED_GROUPS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class CorruptionReport:
-    """Scores by corruption (C), severity (S) and group (G). Undefined figures are NaN.
+    """Scores by corruption (C), severity (S) and group (G). Undefined figures are NaN. Prints as a summary.
 
     Attributes:
         origin: ``released`` for a benchmark's files, else ``generated (cifar)`` or ``generated (imagenet)``.
@@ -66,6 +67,28 @@ class CorruptionReport:
     def errors(self) -> dict[str, float]:
         """The error rate per corruption over all severities: what `baseline_errors` takes."""
         return dict(zip(self.corruptions, (1 - self.accuracy.mean(1)).tolist(), strict=True))
+
+    def __str__(self) -> str:
+        corrupted = self.corrupted.mean((0, 1))
+        drops = self.clean - corrupted
+        order = drops.nan_to_num(-torch.inf).argsort(descending=True, stable=True).tolist()
+        lines = [
+            f"Mean {self.metric} under corruption, {self.origin}, against the clean "
+            f"{'training set' if self.reference == 'train' else 'samples'}:",
+            f"{'size':>9}  clean  corrupted    drop  group",
+            *(
+                f"{self.sizes[group]:9d}  {self.clean[group]:5.3f}  {corrupted[group]:9.3f}  {drops[group]:+6.3f}  "
+                + printable(self.group_names[group])
+                for group in order[:_MOST_PRINTED_GROUPS]
+            ),
+        ]
+        if len(order) > _MOST_PRINTED_GROUPS:
+            lines.append(f"and {len(order) - _MOST_PRINTED_GROUPS} groups with smaller drops")
+        if len(order) > 1:
+            low, high = self.interval.tolist()
+            interval = "" if self.interval.isnan().any() else f", 95% interval {low:.3f} to {high:.3f}"
+            lines.append(f"Mean degradation disparity {self.disparity:.3f}{interval}")
+        return "\n".join(lines)
 
     def rows(self) -> list[dict[str, Any]]:
         """One record per corruption, severity and group, ready for ``pandas.DataFrame``."""

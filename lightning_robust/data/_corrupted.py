@@ -87,9 +87,6 @@ class CorruptedDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         inner: Any = self.datamodule
-        needs_training_set = self.evaluation.reference == "train" and stage in ("validate", "test")
-        if needs_training_set:
-            inner.setup(stage="fit")
         inner.setup(stage=stage)
         if (shape := getattr(inner, "input_shape", None)) is not None:
             check_shape(shape)

@@ -3,6 +3,7 @@
 import copy
 import csv
 import json
+import logging
 import pickle
 from pathlib import Path
 
@@ -155,6 +156,51 @@ def test_training_reference_counts_every_training_sample():
     )
     report = data.evaluation.reports["test"]
     assert_close((report.clean_sizes, report.drops[1, 1]), (groups.bincount(), expected.drops))
+
+
+class SplitsAnew(Own):
+    def setup(self, stage):
+        super().setup(stage)
+        if stage == "fit":
+            self.train_set = blobs(31)
+
+    def train_dataloader(self):
+        return DataLoader(self.train_set, 16)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_the_training_reference_is_set_up_once(is_wrapped):
+    inner = SplitsAnew()
+    data = wrapped(inner, reference="train") if is_wrapped else inner
+    evaluation = data.evaluation if is_wrapped else CorruptionEvaluation("fog", 1, reference="train")
+    for _ in range(2):
+        score(data, callbacks=[] if is_wrapped else [evaluation])
+    assert evaluation.reports["test"].clean_sizes.sum() == 31 and inner.calls.count("fit") == 1
+
+
+def test_the_summary_names_the_group_that_suffers_first(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("lightning.pytorch.lightning_robust"), "handlers", [caplog.handler])
+    with caplog.at_level(logging.INFO, "lightning.pytorch.lightning_robust"):
+        score(data := wrapped(group_severities=[0, 5]), logger=CSVLogger("logs"))
+    report = data.evaluation.reports["test"]
+    first, second, last = str(report).splitlines()[2:]
+    assert first.split()[-2:] == [f"{report.drops[..., 1].mean():+.3f}", "old"] and second.endswith("+0.000  =young")
+    assert f"{report.interval[1]:.3f}" in last and str(report) in caplog.text and "test_corruptions.csv" in caplog.text
+
+
+def test_normalised_images_are_refused_before_training_when_only_the_test_is_scored():
+    data = DataLoader(TensorDataset(INPUTS - 1, TARGET), 45)
+    trainer = quiet_trainer(callbacks=[CorruptionEvaluation(during_fit=False)], num_sanity_val_steps=1)
+    with pytest.raises(ValueError, match="normalised"):
+        trainer.fit(ERM(network()), data, data)
+    assert trainer.global_step == 0
+
+
+def test_identifiers_in_place_of_groups_are_refused():
+    with pytest.raises(ValueError, match="group 1000000000000"):
+        score(
+            DataLoader(TensorDataset(INPUTS, TARGET, GROUPS * 10**12), 45), callbacks=[CorruptionEvaluation("fog", 1)]
+        )
 
 
 def test_training_reference_is_free_of_augmentation():
