@@ -37,6 +37,7 @@ TIED_TO_THE_ORIGINAL = {
     "test_names",
     "released",
     "eval_transform",
+    "augmentation",
     "persistent_workers",
 }
 

@@ -40,7 +40,7 @@ class RobustModule(Classifier):
             ``resnet32`` or a timm name, built to fit the data. ``auto`` picks ``cnn`` or ``mlp``.
         criterion: Maps logits and labels to one loss per sample. Cross-entropy by default.
         penalties: Terms added to the loss.
-        optimizer: Makes the optimizer from the trainable parameters.
+        optimizer: Makes the optimizer from the trainable parameters. AdamW by default.
         scheduler: Makes a learning-rate scheduler from the optimizer.
         learning_rate: Replaces the optimizer's own rate. Lightning's learning-rate finder sets this.
         scheduler_interval: When the scheduler steps. Those in `lightning_robust.schedules` always step per step.
@@ -58,7 +58,8 @@ class RobustModule(Classifier):
         *,
         criterion: Criterion | nn.Module | LossFunction | None = None,
         penalties: Sequence[Penalty] = (),
-        optimizer: Callable[[Iterable], Optimizer] = AdamW,
+        # With AdamW as the default value, jsonargparse would hand its weight decay on to any other optimizer.
+        optimizer: Callable[[Iterable], AdamW] | Callable[[Iterable], Optimizer] | None = None,
         scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         learning_rate: float | None = None,
         scheduler_interval: Literal["epoch", "step"] = "epoch",
@@ -91,7 +92,7 @@ class RobustModule(Classifier):
         self.learning_rate = None if learning_rate is None else number("learning_rate", learning_rate, above=0)
         self.scheduler_interval = one_of("scheduler_interval", scheduler_interval, ("epoch", "step"))
         self.scheduler_monitor = scheduler_monitor
-        self._make_optimizer, self._make_scheduler = optimizer, scheduler
+        self._make_optimizer, self._make_scheduler = optimizer or AdamW, scheduler
         self._run_seed = 0
         self._total_steps = math.inf
         self._loss_watch = LossWatch()

@@ -7,16 +7,20 @@ from collections.abc import Callable, Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_robust._checks import one_of
+from lightning_robust._checks import number, one_of
 
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh}
 
 
 class CentrePixels(nn.Module):
-    """Maps [0, 1] to [-1, 1]."""
+    """Standardises with fixed numbers; by default it maps [0, 1] to [-1, 1]."""
+
+    def __init__(self, mean: float = 0.5, std: float = 0.5) -> None:
+        super().__init__()
+        self.mean, self.std = mean, std
 
     def forward(self, images: Tensor) -> Tensor:
-        return images * 2 - 1
+        return (images - self.mean) / self.std
 
 
 class ResidualBlock(nn.Module):
@@ -38,8 +42,8 @@ class ResidualBlock(nn.Module):
         return F.relu(inputs + residual)
 
 
-def linear(input_shape: Sequence[int], num_classes: int) -> nn.Module:
-    return mlp(input_shape, num_classes, hidden=())
+def linear(input_shape: Sequence[int], num_classes: int, *, mean: float = 0.0, std: float = 1.0) -> nn.Module:
+    return mlp(input_shape, num_classes, hidden=(), mean=mean, std=std)
 
 
 def mlp(
@@ -49,8 +53,12 @@ def mlp(
     hidden: Sequence[int] = (128, 64),
     activation: str = "relu",
     dropout: float = 0.0,
+    mean: float = 0.0,
+    std: float = 1.0,
 ) -> nn.Module:
     layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
+    if (mean, std) != (0, 1):
+        layers["centre"] = _standardiser(mean, std)
     width = math.prod(input_shape)
     for index, size in enumerate(hidden, start=1):
         layers[f"hidden{index}"] = nn.Sequential(nn.Linear(width, size), _activation(activation), nn.Dropout(dropout))
@@ -66,9 +74,11 @@ def cnn(
     hidden: int = 128,
     activation: str = "relu",
     dropout: float = 0.0,
+    mean: float = 0.5,
+    std: float = 0.5,
 ) -> nn.Module:
     depth, height, width = _image_shape("cnn", input_shape)
-    layers: OrderedDict[str, nn.Module] = OrderedDict(centre=CentrePixels())
+    layers: OrderedDict[str, nn.Module] = OrderedDict(centre=_standardiser(mean, std))
     for index, size in enumerate(channels, start=1):
         pool = nn.MaxPool2d(2, ceil_mode=True)
         layers[f"block{index}"] = nn.Sequential(nn.Conv2d(depth, size, 3, padding=1), pool, _activation(activation))
@@ -103,6 +113,10 @@ BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "cnn": cnn,
     "resnet32": resnet32,
 }
+
+
+def _standardiser(mean: float, std: float) -> nn.Module:
+    return CentrePixels(number("mean", mean), number("std", std, above=0))
 
 
 def _activation(name: str) -> nn.Module:

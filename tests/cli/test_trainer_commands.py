@@ -141,3 +141,17 @@ def test_help(command, capsys):
         main([command, "--help"])
     assert stopped.value.code == 0
     assert f"lightning-robust {command}" in capsys.readouterr().out.replace(" [options]", "")
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "decay"),
+    [([], "AdamW", 0.01), (["--model.optimizer=SGD"], "SGD", 0), (["--model.optimizer=torch.optim.Adam"], "Adam", 0)],
+)
+def test_an_optimizer_keeps_its_own_defaults(options, kind, decay):
+    path = fit("--model=ERM", *options, "--model.optimizer.lr=0.02", *DATA)
+    optimizer = RobustModule.load_from_checkpoint(path).configure_optimizers()
+    assert (type(optimizer).__name__, optimizer.defaults["lr"], optimizer.defaults["weight_decay"]) == (
+        kind,
+        0.02,
+        decay,
+    )

@@ -96,7 +96,7 @@ def _expression(layer: Any, classes: dict[type, str], depth: int) -> str:
     if kind is ResidualBlock:
         return f"ResidualBlock({layer.conv1.in_channels}, {layer.conv1.out_channels})"
     if kind is CentrePixels:
-        return "CentrePixels()"
+        return f"CentrePixels({layer.mean!r}, {layer.std!r})"
     if kind.__module__.startswith("timm.") and kind.__name__ == "GroupNormAct":
         classes[kind] = "from timm.layers import GroupNormAct\n"
         return f"GroupNormAct({layer.num_channels}, {layer.num_groups}, {layer.eps!r}, {layer.affine})"
