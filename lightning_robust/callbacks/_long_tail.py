@@ -15,6 +15,7 @@ from lightning_robust.callbacks._clean_reference import training_batches
 from lightning_robust.callbacks._evaluation import EvaluationCallback
 from lightning_robust.callbacks._records import Columns
 from lightning_robust.losses._counts import read_counts
+from lightning_robust.metrics._accuracy import worst_class_accuracy
 from lightning_robust.metrics._long_tail import gap_of_worst, shot_accuracy, weighted_confusion_norm
 from lightning_robust.metrics._tally import nanmin, rates, tally
 
@@ -25,7 +26,8 @@ class LongTailEvaluation(EvaluationCallback):
     """Logs accuracy by the classes' training sizes, and the weighted confusion norm, in validation and test.
 
     Under ``val/`` and ``test/``: ``many_shot_accuracy``, ``medium_shot_accuracy``, ``few_shot_accuracy``; the
-    thirds by rank ``head_accuracy``, ``middle_accuracy``, ``tail_accuracy``; and ``confusion_norm``.
+    thirds by rank ``head_accuracy``, ``middle_accuracy``, ``tail_accuracy``; ``worst_tenth_accuracy``, the mean of
+    the worst tenth of the classes; and ``confusion_norm``.
 
     Args:
         class_counts: Training samples per class. By default the module's, else the DataModule's `class_counts`.
@@ -64,6 +66,7 @@ class LongTailEvaluation(EvaluationCallback):
             figures[f"{shot}_shot_accuracy"] = accuracy
         for shot, accuracy in shot_accuracy(preds, target, counts, by="rank").items():
             figures[f"{_THIRDS[shot]}_accuracy"] = accuracy
+        figures["worst_tenth_accuracy"] = worst_class_accuracy(preds, target, len(counts), worst=-(-len(counts) // 10))
         figures["confusion_norm"] = (
             torch.nan
             if preds.min() < 0

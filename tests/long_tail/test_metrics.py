@@ -15,7 +15,12 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_robust import ERM, RobustModule
 from lightning_robust.callbacks import LongTailEvaluation
 from lightning_robust.metrics import ShotAccuracy, WeightedConfusionNorm, WorstClassGap
-from lightning_robust.metrics.functional import shot_accuracy, weighted_confusion_norm, worst_class_gap
+from lightning_robust.metrics.functional import (
+    shot_accuracy,
+    weighted_confusion_norm,
+    worst_class_accuracy,
+    worst_class_gap,
+)
 from tests.support import loader, quiet_trainer, run_on_ranks
 
 COUNTS = [20, 500, 19, 101, 100, 3]
@@ -135,6 +140,7 @@ def test_the_callback_scores_any_module_on_one_rank_or_two():
     buckets = {"many_shot": [1, 3], "medium_shot": [0, 4], "few_shot": [2, 5]}
     buckets.update(head=[1, 3], middle=[0, 4], tail=[2, 5])
     wanted = {f"test/{name}_accuracy": recalls[classes].mean() for name, classes in buckets.items()}
+    wanted["test/worst_tenth_accuracy"] = worst_class_accuracy(*test, len(COUNTS)).item()
     wanted["test/confusion_norm"] = weighted_confusion_norm(*test, COUNTS).item()
     wanted.update({"test/worst_class_train_accuracy": trained, "test/worst_class_gap": trained - recalls.min()})
     for logged in (evaluate(1), *run_on_ranks(evaluate, 2, timeout=60)):
