@@ -20,8 +20,8 @@ _ENOUGH = 0.9
 _MEANING = {
     "good": "The kept directions stand clear of the rest.",
     "marginal": "The last directions kept are barely told from the first ones dropped, so matching may be partial.",
-    "failed": "Nothing separates the kept directions from the dropped ones, so matching may do no better than a "
-    "random subspace.",
+    "failed": "Nothing separates the kept directions from the dropped ones, so the cut is arbitrary. Expect matching "
+    "to fail unless it drops little.",
 }
 
 
