@@ -1,7 +1,6 @@
-"""Intervals for proportions, paired differences and their worst cases, from running sums alone."""
+"""Intervals for proportions, ratios and their paired differences, from running sums alone."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
@@ -107,16 +106,6 @@ def balanced(sums: Sums) -> Estimate:
     return Estimate(value, min(low, value), max(high, value), int(seen.count.sum()))
 
 
-def worst(sums: Sums) -> Estimate:
-    """The smallest mean. Its interval is for the truly worst stratum, which need not be the one seen to be."""
-    if not sums.occupied:
-        return Estimate()
-    index = int(np.nanargmin(sums.mean))
-    # The lower limit fails only if the truly worst stratum's own does; the upper one fails if any stratum's does.
-    low, high = bounds(sums)[0], bounds(sums, ALPHA / sums.occupied)[1]
-    return Estimate(float(sums.mean[index]), float(np.nanmin(low)), float(np.nanmin(high)), int(sums.count[index]))
-
-
 def difference(first: Estimate, second: Estimate) -> Estimate:
     """`first` minus `second`, by Newcombe's square-and-add. Too wide rather than too narrow if they move together."""
     value = first.value - second.value
@@ -125,32 +114,27 @@ def difference(first: Estimate, second: Estimate) -> Estimate:
     return Estimate(value, value - below, value + above, min(first.count, second.count))
 
 
-def disparity(drops: Sums) -> Estimate:
-    """Δp: the largest absolute drop of a group minus the smallest, with an interval that holds over all pairs."""
-    if drops.occupied < 2:
-        return Estimate()
-    pairs = math.comb(drops.occupied, 2)
-    sizes = [_absolute(drop) for drop in each(drops[drops.count > 0], ALPHA / pairs)]
-    value, low, high = (np.array([getattr(size, name) for size in sizes]) for name in ("value", "low", "high"))
-    gaps, is_pair = value[:, None] - value, ~np.eye(len(sizes), dtype=bool)
-    least = (gaps - np.hypot((value - low)[:, None], high - value))[is_pair].max()
-    most = (gaps + np.hypot((high - value)[:, None], value - low))[is_pair].max()
-    return Estimate(float(gaps.max()), max(0.0, float(least)), min(1.0, float(most)), int(drops.count.sum()))
+def ratios(count: int, sums: np.ndarray, products: np.ndarray) -> list[Estimate]:
+    """Each model's ratio of the means of two positive scores, then the paired difference of two, by the delta method.
 
-
-def ratio(count: int, sums: Sequence[float], products: np.ndarray) -> Estimate:
-    """The ratio of the means of two positive scores, by the delta method on the log scale.
-
-    `sums` holds the two scores' sums, and `products` the 2×2 sums of their products.
+    `sums` holds each model's numerator and denominator in turn, and `products` the sums of their products.
     """
-    if count < 2 or not sums[1] > 0 or not np.isfinite(products).all():
-        return Estimate()
-    if sums[0] == 0:
-        return Estimate(0.0, 0.0, 0.0, count)
-    slope = np.array([1 / sums[0], -1 / sums[1]])
-    reach = _quantile(ALPHA) * math.sqrt(max(0.0, slope @ products @ slope) * count / (count - 1))
-    value = float(sums[0] / sums[1])
-    return Estimate(value, value * math.exp(-reach), value * math.exp(reach), count)
+    estimates, slopes = [], []
+    for start in range(0, len(sums), 2):
+        own = slice(start, start + 2)
+        if count < 2 or not sums[start + 1] > 0 or not np.isfinite(products[own, own]).all():
+            estimates.append(Estimate())
+            continue
+        value = float(sums[start] / sums[start + 1])
+        slopes.append(slope := np.array([1, -value]) / sums[start + 1])
+        # On the log scale, so that the interval stays positive.
+        factor = math.exp(_reach(slope, products[own, own], count) / value) if value else 1.0
+        estimates.append(Estimate(value, value / factor, value * factor, count))
+    if len(slopes) < 2:
+        return estimates + [Estimate()] * (len(estimates) - 1)
+    value = estimates[0].value - estimates[1].value
+    reach = _reach(np.concatenate([slopes[0], -slopes[1]]), products, count)
+    return [*estimates, Estimate(value, value - reach, value + reach, count)]
 
 
 def lag_p_values(part: Sums, rest: Sums) -> np.ndarray:
@@ -172,15 +156,12 @@ def _padded(sums: Sums, extra: float) -> tuple[np.ndarray, np.ndarray]:
     return mean, np.maximum(second_moment - mean**2, 0) / count
 
 
+def _reach(slope: np.ndarray, products: np.ndarray, count: int) -> float:
+    return _quantile(ALPHA) * math.sqrt(max(0.0, slope @ products @ slope) * count / (count - 1))
+
+
 def _widest_variance(sums: Sums) -> float:
     return (1 - sums.lowest) ** 2 / 4
-
-
-def _absolute(estimate: Estimate) -> Estimate:
-    ends = abs(estimate.low), abs(estimate.high)
-    return Estimate(
-        abs(estimate.value), 0.0 if estimate.low <= 0 <= estimate.high else min(ends), max(ends), estimate.count
-    )
 
 
 def _quantile(alpha: float) -> float:

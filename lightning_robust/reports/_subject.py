@@ -1,6 +1,7 @@
 """The model to audit or export, behind one interface whatever its kind."""
 
 import copy
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
@@ -29,6 +30,7 @@ class Subject(nn.Module):
             raise ValueError(f"`{role}` has no weights yet. Fit it, or load a checkpoint, first.")
         self.facts = module.facts.known() if isinstance(module, RobustModule) else {}
         self.is_private = hasattr(module, "privacy_statement")
+        self.has_one_output = False
 
     @property
     def network(self) -> nn.Module:
@@ -68,12 +70,13 @@ class Subject(nn.Module):
         # A copy, because a network may normalise its input in place.
         dtype = weight.dtype if inputs.is_floating_point() else inputs.dtype
         output = self.module(inputs.to(self.device, dtype, copy=True))
-        logits = getattr(output, "logits", output)
+        logits = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.ndim > 2 or logits.numel() % len(inputs):
             got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise ValueError(f"The model returned {got}. Wrap it so that it returns logits, (batch, classes).")
         logits = logits.reshape(len(inputs), -1).to(inputs.device, torch.promote_types(logits.dtype, torch.float32))
-        return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
+        self.has_one_output = logits.shape[1] == 1
+        return torch.cat([torch.zeros_like(logits), logits], 1) if self.has_one_output else logits
 
     def predict(self, inputs: Tensor) -> Tensor:
         return predictions(self(inputs))

@@ -80,6 +80,22 @@ def test_robust_accuracy_equals_the_closed_form_of_a_linear_model():
     assert values(rows, "tail") == pytest.approx([own[target == 1].mean().item() for own in holds])
 
 
+def test_the_attack_finds_nearly_every_weak_sample_of_a_linear_model_with_many_classes():
+    torch.manual_seed(0)
+    model, inputs = nn.Linear(30, 20), torch.randn(400, 30)
+    logits = model(inputs)
+    target = logits.argmax(1)
+    reach = (model.weight[target, None] - model.weight).abs().sum(2)
+    exact = (logits.amax(1, keepdim=True) - logits >= 0.04 * reach).all(1).double().mean().item()
+    found = run(model, [(inputs, target)], attack_budgets=0.04).summary["robust_accuracy"]["value"]
+    assert exact <= found <= exact + 0.02
+
+
+def test_budgets_on_normalised_images_are_not_passed_off_as_pixels():
+    report = run(RowReader(), [(torch.randn(8, 1, 4, 4), torch.arange(8) % 3)], attack_budgets="8/255")
+    assert "budgets are in those units" in str(report) and "Attack: 8/255" in str(report)
+
+
 def test_masked_gradients_do_not_pass_as_robustness():
     class Rounded(RowReader):
         def forward(self, images):
@@ -88,6 +104,7 @@ def test_masked_gradients_do_not_pass_as_robustness():
     report = run(Rounded(), loader(), corruptions=[])
     assert report.summary["accuracy"]["value"] == 1 and report.summary["robust_accuracy"]["value"] == 0
     assert "no usable gradient on 96 samples" in report.page.read_text()
+    assert "cannot show" in report.findings[0]["title"]
 
 
 def test_drift_of_an_identity_encoder_is_the_noise_over_the_energy():
@@ -108,6 +125,12 @@ def test_differences_are_paired():
     assert figure["low"] < figure["baseline"]["high"] and report.passed
     assert values(report.figures["confusions"]["rows"], "rate") == [0.5, 0.5]
     assert report.figures["confusions"]["rows"][0]["rate"]["difference"]["value"] == pytest.approx(-0.05)
+
+
+def test_a_baseline_without_features_leaves_the_models_tdi_defined():
+    inputs = torch.randn(40, 2)
+    tdi = run(nn.Linear(2, 2), [(inputs, inputs.argmax(1))], baseline=nn.Identity()).summary["tdi"]
+    assert tdi["low"] > 0 and math.isnan(tdi["baseline"]["value"]) and math.isnan(tdi["difference"]["value"])
 
 
 def test_a_model_that_is_evenly_worse_than_its_baseline_is_called_so():
@@ -219,6 +242,24 @@ def test_a_datamodules_batch_hooks_run_as_in_testing():
     assert run(RowReader(), data, **CLEAN_ONLY).summary["accuracy"]["value"] == 0 and data.trainer is None
 
 
+def test_a_lightning_modules_own_batch_hooks_run_too():
+    class Inverting(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.reader = RowReader()
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch if self.trainer.training else [1 - batch[0], *batch[1:]]
+
+        def forward(self, images):
+            return {"logits": self.reader(1 - images)}
+
+    model = Inverting()
+    assert run(model, Blobs(), **CLEAN_ONLY).summary["accuracy"]["value"] == 1 and model._trainer is None
+    with pytest.raises(ValueError, match="prepare batches differently"):
+        run(RowReader(), Blobs(), baseline=model)
+
+
 def test_a_corrupted_datamodule_is_audited_on_its_clean_data():
     model, plain = build_model("mlp", (1, 8, 8), 10), LongTailedDataModule()
     wrapped = CorruptedDataModule(LongTailedDataModule(), corruptions=["fog"], severities=[5])
@@ -320,6 +361,14 @@ def test_names_stay_text_in_the_terminal_the_table_and_the_configs(capsys):
         ({"model": "resnet18"}, "Pass an nn.Module"),
         ({"model": ERM()}, "no weights yet"),
         ({"model": nn.Identity()}, "returns logits"),
+        ({"model": LightningModule()}, "Give it a `forward`"),
+        (
+            {
+                "model": nn.Sequential(nn.Linear(2, 1), nn.Sigmoid()),
+                "data": [(torch.randn(4, 2), torch.arange(4) % 2)],
+            },
+            "final sigmoid",
+        ),
         ({"baseline": nn.Sequential(nn.Flatten(), nn.Linear(16, 5))}, "baseline has 5 classes"),
         ({"data": iter(loader())}, "several times"),
         ({"data": [(torch.rand(2, 5), torch.tensor([0, 1]))]}, "fails on samples of shape"),

@@ -13,6 +13,7 @@ from lightning_robust import DPSGD, ERM, RobustModule
 from lightning_robust.cli import main
 from lightning_robust.data import DemographicDataModule
 from lightning_robust.models import build_model
+from lightning_robust.reports._audit import AuditReport
 from lightning_robust.reports._audit._configs import ConfigWriter
 from lightning_robust.reports._audit._findings import Finding
 from lightning_robust.reports._audit._remedies import REMEDIES
@@ -54,6 +55,8 @@ def test_every_remedy_runs_as_it_is_on_the_audited_network(kind):
     ).write(finding, Path())
     config = Path(written["config"])
     assert written["why"] == REMEDIES[kind].why
+    report = AuditReport({"findings": [{"kind": kind, **written}]}, Path("audit.html"))
+    assert report.remedy(kind, own := RowReader()).model is own
     arguments = ["--trainer.max_epochs=1", *QUIET] if kind == "private" else [*SHORT, *QUIET]
     assert main([*written["command"].split()[1:], *arguments]) == 0, config.read_text()
     trained = RobustModule.load_from_checkpoint(next(Path().rglob("*.ckpt")))
@@ -69,13 +72,19 @@ def test_a_config_names_the_users_own_network_and_datamodule():
     assert type(RobustModule.load_from_checkpoint(fit(*finding["command"].split()[2:])).model) is RowReader
 
 
-def test_what_a_config_cannot_spell_out_is_said(capsys):
+def test_what_a_config_cannot_name_is_passed_in_python(capsys):
     model = nn.Sequential(RowReader([0.0, 0.0, -9.0]))
     (finding,) = run(model, Blobs(), **CLEAN_ONLY).findings
-    assert "built-in network" in finding["caveats"][0] and fit(*finding["command"].split()[2:])
-    (finding,) = run(model, loader(), **CLEAN_ONLY).findings
-    assert "replace FILL_IN" in finding["caveats"][1]
-    assert main(finding["command"].split()[1:]) == 2 and "FILL_IN" in capsys.readouterr().err
+    assert "built-in network" in finding["caveats"][0] and fit("--config=report/fix-class.yaml")
+    report = run(model, loader(), epochs=1, **CLEAN_ONLY)
+    (finding,) = report.findings
+    assert main(["fit", "--config=report/fix-class.yaml"]) == 2 and "FILL_IN" in capsys.readouterr().err
+    network = nn.Sequential(RowReader())
+    eval(finding["command"], {"Trainer": quiet_trainer, "report": report, "network": network, "data": loader()})
+    assert network[0].head.bias.any()
+    assert type(report.remedy("class")).__name__ == finding["method"]
+    with pytest.raises(ValueError, match=r"\['class'\]"):
+        report.remedy("group")
 
 
 def test_a_checkpoint_is_enough_and_thresholds_set_the_exit_status(capsys):

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from lightning_robust.reports import _extremes as E
 from lightning_robust.reports import _proportions as P
 
 RUNS = 400
@@ -51,13 +52,13 @@ def test_the_lag_test_is_fishers(a, b, c, d):
 def test_empty_strata_are_undefined_and_skipped():
     sums = hits([3, 0, 1], [4, 0, 4])
     assert math.isnan(P.each(sums)[1].value) and math.isnan(P.each(sums)[1].low)
-    assert (P.balanced(sums).value, P.worst(sums).value) == (0.5, 0.25)
-    assert all(math.isnan(figure(hits([0], [0])).value) for figure in (P.overall, P.balanced, P.worst, P.disparity))
+    assert (P.balanced(sums).value, E.worst(sums).value) == (0.5, 0.25)
+    assert all(math.isnan(figure(hits([0], [0])).value) for figure in (P.overall, P.balanced, E.worst, E.disparity))
 
 
 @pytest.mark.parametrize("rates", [[0.8] * 50, [0.5, 0.9, 0.95], [0.99] * 5])
 def test_the_worst_of_many_is_covered(rates):
-    assert coverage(lambda g: P.worst(hits(g.binomial(40, rates), 40)), min(rates)) >= LEAST_COVERAGE
+    assert coverage(lambda g: E.worst(hits(g.binomial(40, rates), 40)), min(rates)) >= LEAST_COVERAGE
 
 
 @pytest.mark.parametrize(("classes", "count"), [(2, 30), (10, 45), (300, 1), (300, 2)])
@@ -70,7 +71,7 @@ def test_balanced_accuracy_is_covered_however_few_samples_a_class_has(classes, c
 def test_disparity_is_covered(lost):
     def draw(generator):
         outcomes = np.array([generator.multinomial(150, [rate, 0.05, 0.95 - rate]) for rate in lost])
-        return P.disparity(differences(outcomes[:, 0], outcomes[:, 1], 150))
+        return E.disparity(differences(outcomes[:, 0], outcomes[:, 1], 150))
 
     assert coverage(draw, max(lost) - min(lost)) >= LEAST_COVERAGE
 
@@ -79,6 +80,67 @@ def test_a_ratio_is_covered():
     def draw(generator):
         scale = generator.gamma(4, size=200)
         scores = np.stack([scale * generator.exponential(0.01, 200), scale])
-        return P.ratio(200, scores.sum(1), scores @ scores.T)
+        return P.ratios(200, scores.sum(1), scores @ scores.T)[0]
 
     assert LEAST_COVERAGE <= coverage(draw, 0.01) < 0.99
+
+
+def test_the_difference_of_two_ratios_is_paired():
+    def draw(generator):
+        scale, shared = generator.gamma(4, size=200), generator.exponential(0.01, 200)
+        scores = np.stack([scale * shared * generator.uniform(1, 1.2, 200), scale, 3 * scale * shared, 3 * scale])
+        return P.ratios(200, scores.sum(1), scores @ scores.T)
+
+    assert LEAST_COVERAGE <= coverage(lambda g: draw(g)[2], 0.001) < 0.99
+    first, second, change = draw(np.random.default_rng(0))
+    assert first.low < second.high and change.low > 0
+
+
+def paired_views(first, second, lowest):
+    """The sums of two models' scores, ``(strata, samples)``, and of their difference."""
+    parts = (first, lowest), (second, lowest), ((first - second) / (1 - lowest), -1.0)
+    return [P.Sums(np.full(len(s), s.shape[1] * 1.0), s.sum(1), (s**2).sum(1), least) for s, least in parts]
+
+
+def coupled_hits(generator, rates, count, coupling):
+    """Two models' hits, which are decided by the same luck on a share `coupling` of the samples."""
+    luck, own, tied = generator.random((3, len(rates[0]), count))
+    draws = luck, np.where(tied < coupling, luck, own)
+    return [(draw < np.array(rate)[:, None]) * 1.0 for draw, rate in zip(draws, rates, strict=True)]
+
+
+@pytest.mark.parametrize("coupling", [0, 0.95])
+@pytest.mark.parametrize(
+    "rates", [([0.7] * 20, [0.7] * 20), ([0.7] * 20, [0.7] + [0.95] * 19), ([0.5, 0.9], [0.9, 0.6]), ([0.6], [0.5])]
+)
+def test_the_difference_of_two_worst_cases_is_covered(rates, coupling):
+    def draw(generator):
+        return E.worst_difference(*paired_views(*coupled_hits(generator, rates, 60, coupling), 0.0))
+
+    assert coverage(draw, min(rates[0]) - min(rates[1])) >= LEAST_COVERAGE
+
+
+@pytest.mark.parametrize("coupling", [0, 0.95])
+@pytest.mark.parametrize(
+    "lost", [([0.3] * 4, [0.3, 0.3, 0.3, 0.5]), ([0.2, 0.5], [0.45, 0.2]), ([0.0, 0.1, 0.3], [0.2, 0.1, 0.12])]
+)
+def test_the_difference_of_two_disparities_is_covered(lost, coupling):
+    def draw(generator):
+        gained = generator.random((len(lost[0]), 300)) < 0.1
+        drops = [own - gained for own in coupled_hits(generator, lost, 300, coupling)]
+        return E.disparity_difference(*paired_views(*drops, -1.0))
+
+    first, second = (np.ptp(np.abs(np.array(rates) - 0.1)) for rates in lost)
+    assert coverage(draw, first - second) >= LEAST_COVERAGE
+
+
+@pytest.mark.parametrize(
+    ("figure", "change", "lowest"), [(E.worst, E.worst_difference, 0.0), (E.disparity, E.disparity_difference, -1.0)]
+)
+def test_pairing_shows_a_change_of_an_extreme_that_two_intervals_would_hide(figure, change, lowest):
+    rates = [0.33, 0.6], [0.3, 0.6]
+    first, second = ((np.arange(1500) < 1500 * np.array(own)[:, None]) * 1.0 for own in rates)
+    views = paired_views(first, second, lowest)
+    paired, unpaired = change(*views), P.difference(*map(figure, views[:2]))
+    assert abs(paired.value) == pytest.approx(0.03, abs=1e-3)
+    assert paired.low * paired.high > 0 > unpaired.low * unpaired.high

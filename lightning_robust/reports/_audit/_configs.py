@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from lightning_robust._files import printable, write_text
+from lightning_robust.methods import ERM
 from lightning_robust.methods._arguments import NotPlainError, class_path, describe
 from lightning_robust.reports._audit._findings import Finding
 from lightning_robust.reports._audit._remedies import REMEDIES
@@ -45,6 +46,7 @@ class ConfigWriter:
     def __init__(self, subject: Subject, datamodule: Any, epochs: int, values: Mapping[str, Any]) -> None:
         self._subject, self._epochs, self._values = subject, epochs, values
         self._caveats: list[str] = []
+        self._has_stand_in = False
         self._arguments = self._describe_training()
         self._data = self._describe_data(datamodule)
 
@@ -64,6 +66,8 @@ class ConfigWriter:
             caveats.append(f"{remedy.method} is not private: a model trained with this config has no ε.")
         if type(subject.module).__name__ == remedy.method:
             caveats.append(f"The model was trained with {remedy.method} already, so this may gain little.")
+        elif subject.is_method and not subject.is_private and type(subject.module) is not ERM:
+            caveats.append(f"{remedy.method} replaces {type(subject.module).__name__}, whose own gains may be lost.")
         config = {
             "seed_everything": 0,
             "model": {"class_path": remedy.method, "init_args": arguments | _filled(remedy.arguments, values)},
@@ -74,6 +78,10 @@ class ConfigWriter:
         comments = "".join(f"# {printable(line)}\n" for line in [f"{finding.title}.", *caveats])
         write_text(path, comments + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         command = f"lightning-robust fit --config {shlex.quote(str(path))}"
+        if self._data["class_path"] == _MISSING_DATA or self._has_stand_in:
+            # Only Python has the user's own objects.
+            network = ", network" if self._has_stand_in else ""
+            command = f'Trainer(max_epochs={self._epochs}).fit(report.remedy("{finding.kind}"{network}), data)'
         return {"method": remedy.method, "why": remedy.why, "config": path.name, "command": command, "caveats": caveats}
 
     def _describe_training(self) -> dict[str, Any]:
@@ -100,9 +108,10 @@ class ConfigWriter:
         try:
             return {"model": _describe_object(network), **arguments}
         except NotPlainError:
+            self._has_stand_in = True
             self._caveats.append(
-                f"A config cannot spell out your {type(network).__name__}, so it trains a small built-in network "
-                "instead. Put your network's `class_path` under `model`, or pass it to the method in Python."
+                f"A config cannot name your {type(network).__name__}, so pass a new one as `network`. Run from the "
+                "command line, the config trains a small built-in network instead."
             )
             return {"model": "auto", **{name: value for name, value in arguments.items() if name != "head"}}
 
@@ -112,8 +121,8 @@ class ConfigWriter:
         except NotPlainError:
             what = "a DataLoader" if datamodule is None else f"your {type(datamodule).__name__}"
             self._caveats.append(
-                f"A config cannot spell out {what}. Before running it, replace {_MISSING_DATA} with the import "
-                "path of a DataModule, and put its arguments under `init_args`."
+                f"A config cannot name {what}, so pass your training data as `data`. For the command line, replace "
+                f"{_MISSING_DATA} in the config with the import path of a DataModule."
             )
             return {"class_path": _MISSING_DATA}
 

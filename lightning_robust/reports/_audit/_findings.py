@@ -158,6 +158,8 @@ def _attacks(tallies: Tallies, population: Population, alpha: float) -> Iterator
             evidence = {"Under attack": overall(by_budget[budget]), "Without": overall(clean)}
             title = f"An attack of {budget_text(budget)} overturns most right answers"
             detail = "This matters where somebody can choose the inputs. Defending usually costs clean accuracy."
+            if tallies.masked[0] > clean.total.sum() / 2:
+                title = f"The model’s gradients cannot show that it withstands an attack of {budget_text(budget)}"
             if tallies.masked[0]:
                 detail += f" {tallies.masked[0]:,} samples count as fooled because they gave no usable gradient."
             kind = "attack" if population.ends is None else "tail_attack"

@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Literal
 
 import torch
 from rich.progress import Progress
@@ -21,6 +23,8 @@ MOST_GROUPS = 1_000
 MOST_CELLS = 5_000_000
 # Resizing can overshoot [0, 1] by a rounding error.
 _SLACK = 1e-3
+# The first pulls towards all rivals at once, and misses samples that the nearest one alone would win.
+_ATTACK_LOSSES: tuple[Literal["cross_entropy", "margin"], ...] = ("cross_entropy", "margin")
 
 
 class Examiner:
@@ -35,10 +39,16 @@ class Examiner:
     def clean(self, num_groups: int | None) -> None:
         tallies = self.tallies
         tallies.num_groups = num_groups or 1
+        suspects = list(self.subjects)
         for batch in self._batches("Classes and groups", self.settings.clean_limit):
             indices_in_range("label", batch.target, tallies.num_classes)
             self._note_inputs(batch, num_groups)
             logits = [subject(batch.inputs) for subject in self.subjects]
+            suspects = [
+                subject
+                for subject, own in zip(self.subjects, logits, strict=True)
+                if subject in suspects and subject.has_one_output and ((own >= 0) & (own <= 1)).all()
+            ]
             labels = torch.stack([predictions(own) for own in logits])
             hits = labels == batch.target
             tallies.clean.add(hits, _groups(batch) * tallies.num_classes + batch.target)
@@ -54,6 +64,11 @@ class Examiner:
                     image = batch.inputs[row].clamp(0, 1).cpu()
                     mistake = Mistake(float(confidence[row]), int(batch.target[row]), int(labels[0, row]), image)
                     tallies.keep_mistake(mistake, self.settings.examples)
+        if suspects:
+            raise ValueError(
+                f"The one output of {suspects[0].title} is always between 0 and 1, like a probability. Read as a "
+                "logit, it would always mean the second class. Remove the final sigmoid, or return a column per class."
+            )
 
     @torch.no_grad()
     def corruptions(self) -> None:
@@ -88,22 +103,25 @@ class Examiner:
                 f"An attack budget of {settings.budgets[-1]:g} covers all of [0, 1]. Write budgets like 8/255."
             )
         bounds = (0.0, 1.0) if is_pixels else None
-        attacks = [PGD(budget, steps=settings.attack_steps, bounds=bounds) for budget in settings.budgets]
+        attacks = {
+            budget: [PGD(budget, steps=settings.attack_steps, bounds=bounds, loss=loss) for loss in _ATTACK_LOSSES]
+            for budget in settings.budgets
+        }
         for batch in self._batches("Attacks", settings.attack_limit):
             with torch.no_grad():
                 holds = self._hits(batch.inputs, batch.target).bool()
             tallies.attacked[0.0].add(holds, batch.target)
             inputs = batch.inputs.clamp(0, 1) if is_pixels else batch.inputs
-            for attack in attacks:
+            for budget, ensemble in attacks.items():
                 # What a smaller budget has fooled, a larger one can; so only the survivors are attacked again.
-                for index, subject in enumerate(self.subjects):
+                for attack, (index, subject) in product(ensemble, enumerate(self.subjects)):
                     if len(rows := holds[index].nonzero()[:, 0]):
                         with warnings.catch_warnings():
                             warnings.filterwarnings("ignore", "The network's input gradient")
                             result = attack.evaluate(subject, inputs[rows], batch.target[rows], seed=settings.seed)
                         holds[index, rows] = result.robust
                         tallies.masked[index] += int(result.masked.sum())
-                tallies.attacked[attack.eps].add(holds, batch.target)
+                tallies.attacked[budget].add(holds, batch.target)
 
     @torch.no_grad()
     def drift(self) -> None:
@@ -116,13 +134,15 @@ class Examiner:
             # Drawn a sample at a time, so that the batch size does not change the figures.
             noise = torch.stack([torch.randn(row.shape, generator=generator) for row in batch.inputs])
             noisy = batch.inputs + self.settings.drift_noise * noise.to(batch.inputs)
-            flips = []
-            for subject, drift in zip(self.subjects, tallies.drift, strict=True):
+            flips, squares = [], []
+            for subject in self.subjects:
                 labels, features = subject.predict_with_features(batch.inputs)
                 noisy_labels, moved = subject.predict_with_features(noisy)
                 flips.append(labels != noisy_labels)
-                if features is not None and moved is not None:
-                    drift.add((moved - features).square().sum(1), features.square().sum(1))
+                if features is None or moved is None:
+                    features = moved = torch.full((len(labels), 1), torch.nan)
+                squares += [(moved - features).square().sum(1).cpu(), features.square().sum(1).cpu()]
+            tallies.drift.add(torch.stack(squares))
             tallies.flips.add(torch.stack(flips), torch.zeros_like(batch.target))
 
     @property

@@ -104,6 +104,10 @@ def read_population(subjects: Sequence[Subject], samples: Samples, given: Mappin
 def _count_logits(subject: Subject, inputs: torch.Tensor) -> int:
     try:
         return subject(inputs).shape[1]
+    except NotImplementedError as error:
+        raise ValueError(
+            f"{subject.title} cannot be called: {error}. Give it a `forward` that returns logits."
+        ) from error
     except RuntimeError as error:
         trained = subject.facts.get("input_shape")
         raise ValueError(

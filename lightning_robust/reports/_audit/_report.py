@@ -6,9 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from lightning_robust import methods
 from lightning_robust._files import printable
+from lightning_robust.methods import RobustModule
+from lightning_robust.methods._arguments import revive
 from lightning_robust.reports._audit._thresholds import HEADLINES
 from lightning_robust.reports._audit._wording import (
+    budget_text,
     difference_unit,
     epsilon_text,
     figure_text,
@@ -16,8 +22,10 @@ from lightning_robust.reports._audit._wording import (
     shortened,
     unit_of,
 )
+from lightning_robust.reports._specs import build, read_spec
 
 _ENDS = ("value", "low", "high")
+_BUILDING_ARGUMENTS = ("model", "model_options", "pretrained")
 _NAMING_KEYS = ("name", "group", "class", "label", "predicted", "budget")
 CSV_HEADER = (
     "figure",
@@ -55,6 +63,23 @@ class AuditReport:
         """Whether every threshold is met."""
         return self.figures["passed"]
 
+    def remedy(self, kind: str, model: nn.Module | None = None) -> RobustModule:
+        """The method of a finding's config, to fit in Python: for a network or data that no config can name.
+
+        Args:
+            kind: The finding's ``kind``, such as ``class``.
+            model: A network to train, in place, instead of the config's. Pass a new one to start afresh.
+        """
+        configs = {finding["kind"]: finding["config"] for finding in self.findings}
+        if kind not in configs:
+            raise ValueError(f"The audit has no finding of the kind {kind!r}. Its findings are {list(configs)}.")
+        spec = read_spec(self.page.with_name(configs[kind]), "model")
+        if model is None:
+            return build(spec, RobustModule)
+        # Not through the parser, which would train a copy of `model`.
+        own = {name: value for name, value in spec["init_args"].items() if name not in _BUILDING_ARGUMENTS}
+        return getattr(methods, spec["class_path"])(model, **revive(own))
+
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))
 
@@ -66,6 +91,8 @@ class AuditReport:
         for metric, figure in self.summary.items():
             if not math.isnan(figure["value"]):
                 yield _summary_line(metric, figure)
+        if "rows" in (attacks := figures["attacks"]):
+            yield f"  Attack: {budget_text(attacks['rows'][-1]['budget'])} in {figures['settings']['attack']}"
         if "epsilon" in (privacy := figures["privacy"]):
             caveat = "" if privacy["guarantee_holds"] else ", but the guarantee does not hold"
             yield f"  {'Privacy ε':<26}{epsilon_text(privacy['epsilon']):>8}  at δ = {privacy['delta']:g}{caveat}"

@@ -104,7 +104,7 @@ def audit(
     folder.mkdir(parents=True, exist_ok=True)
 
     with _leaving_no_trace(subjects, seed), _progress_bars(verbose) as bars:
-        samples = Samples(datamodule, split, subjects[0].unpack, subjects[0].device, seed)
+        samples = Samples(datamodule, split, subjects, seed)
         given = {"class_names": class_names, "group_names": group_names, "class_counts": class_counts}
         population = read_population(subjects, samples, given)
         tallies = Tallies(len(subjects), len(population.class_names))
@@ -137,7 +137,7 @@ def audit(
         "baseline": None if baseline is None else subjects[1].describe(baseline_name),
         "data": _describe_data(samples, split, settings, tallies),
         "settings": _describe_settings(settings),
-        "notes": list(_notes(samples, tallies, measured["summary"])),
+        "notes": list(_notes(samples, tallies, measured["summary"], examiner.is_pixels)),
         "passed": all(outcome["passed"] for outcome in outcomes),
         "thresholds": outcomes,
         "findings": findings,
@@ -192,10 +192,10 @@ def _describe_data(samples: Samples, split: str, settings: Settings, tallies: Ta
 
 def _describe_settings(settings: Settings) -> dict[str, Any]:
     shown = {name: getattr(settings, name) for name in ("quick", "severity", "drift_noise", "seed")}
-    return {**shown, "attack": f"PGD with {settings.attack_steps} steps"}
+    return {**shown, "attack": f"ℓ∞ PGD, {settings.attack_steps} steps on cross-entropy and as many on the margin"}
 
 
-def _notes(samples: Samples, tallies: Tallies, summary: Mapping[str, Any]) -> Iterator[str]:
+def _notes(samples: Samples, tallies: Tallies, summary: Mapping[str, Any], is_pixels: bool) -> Iterator[str]:
     # Findings are about one model, and one that is evenly bad has none.
     change = summary["accuracy"].get("difference")
     if change is not None and change["high"] < 0:
@@ -204,6 +204,11 @@ def _notes(samples: Samples, tallies: Tallies, summary: Mapping[str, Any]) -> It
         yield f"The split has {samples.loaders} dataloaders, and the first was audited."
     if tallies.non_finite:
         yield f"The model’s output is NaN for {tallies.non_finite:,} samples, which count as mistakes."
+    if tallies.attacked and not is_pixels and len(tallies.input_shape) == 3:
+        yield (
+            "These images run from {:.3g} to {:.3g}, and attack budgets are in those units: the figures cannot be "
+            "compared with those for pixels in [0, 1].".format(*tallies.input_range)
+        )
     cells = tallies.cells()[0]
     for plural, sums in (("classes", cells.pooled(0)), ("groups", cells.pooled(1))):
         if empty := int(np.sum(sums.count == 0)):

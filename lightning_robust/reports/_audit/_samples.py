@@ -1,6 +1,6 @@
 """The audited samples: each once, in a fixed order, and as random subsets for the costly sections."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,15 +13,18 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset,
 
 from lightning_robust.batch import Batch
 from lightning_robust.methods._discovery import Discovery
+from lightning_robust.reports._subject import Subject
 
 
 class Samples:
-    """One split of a DataModule, or a DataLoader, as batches with hard labels on `device`."""
+    """One split of a DataModule, or a DataLoader, as batches with hard labels on the model's device."""
 
-    def __init__(self, data: Any, split: str, unpack: Callable[[Any], Batch], device: torch.device, seed: int) -> None:
-        self.unpack, self.device, self.seed = unpack, device, seed
+    def __init__(self, data: Any, split: str, subjects: Sequence[Subject], seed: int) -> None:
+        self.unpack, self.device, self.seed = subjects[0].unpack, subjects[0].device, seed
         # By its methods rather than its class, so that a `pytorch_lightning` DataModule will do too.
         self.datamodule = data if hasattr(data, "test_dataloader") else None
+        hooks = "on_before_batch_transfer", "on_after_batch_transfer"
+        self._hook_owners = {name: self._owner_of(name, subjects) for name in hooks}
         loader = data if self.datamodule is None else self._set_up(split)
         is_several = (isinstance(loader, Mapping) and len(loader) > 0) or (
             isinstance(loader, list | tuple) and len(loader) > 0 and isinstance(loader[0], DataLoader)
@@ -105,16 +108,30 @@ class Samples:
         return Batch(inputs, target if target.ndim == 1 else target.argmax(1), group)
 
     def _hook(self, name: str, batch: Any) -> Any:
-        datamodule: Any = self.datamodule
-        if not _overrides(datamodule, name):
+        owner: Any = self._hook_owners[name]
+        if owner is None:
             return batch
         # These hooks commonly ask the trainer whether to augment.
         stages = {"training": False, "validating": False, "sanity_checking": False, "predicting": False}
-        trainer, datamodule.trainer = datamodule.trainer, SimpleNamespace(testing=True, evaluating=True, **stages)
+        attribute = "trainer" if owner is self.datamodule else "_trainer"
+        trainer = getattr(owner, attribute, None)
+        setattr(owner, attribute, SimpleNamespace(testing=True, evaluating=True, **stages))
         try:
-            return getattr(datamodule, name)(batch, 0)
+            return getattr(owner, name)(batch, 0)
         finally:
-            datamodule.trainer = trainer
+            setattr(owner, attribute, trainer)
+
+    def _owner_of(self, name: str, subjects: Sequence[Subject]) -> Any:
+        """As in a Trainer, the DataModule's hook wins over the module's."""
+        if _overrides(self.datamodule, name):
+            return self.datamodule
+        modules = [subject.module for subject in subjects]
+        if len({getattr(type(module), name, None) if _overrides(module, name) else None for module in modules}) > 1:
+            raise ValueError(
+                f"The two models prepare batches differently in `{name}`, so one set of inputs cannot serve both. "
+                "Move that step into `forward`, or audit each alone."
+            )
+        return modules[0] if _overrides(modules[0], name) else None
 
 
 class _TrainingLabels(Discovery):
@@ -129,9 +146,9 @@ class _TrainingLabels(Discovery):
         return self._datamodule.train_dataloader()
 
 
-def _overrides(datamodule: Any, name: str) -> bool:
+def _overrides(owner: Any, name: str) -> bool:
     """Whether `name` is the user's own, rather than the placeholder of either Lightning package."""
-    method = getattr(datamodule, name, None)
+    method = getattr(owner, name, None)
     return method is not None and getattr(method, "__qualname__", "") != getattr(LightningDataModule, name).__qualname__
 
 

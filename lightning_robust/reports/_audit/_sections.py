@@ -13,17 +13,8 @@ import numpy as np
 from lightning_robust.reports._audit._population import Population
 from lightning_robust.reports._audit._tallies import Tallies
 from lightning_robust.reports._audit._thresholds import HEADLINES
-from lightning_robust.reports._proportions import (
-    Estimate,
-    Sums,
-    balanced,
-    bounds,
-    difference,
-    disparity,
-    each,
-    overall,
-    worst,
-)
+from lightning_robust.reports._extremes import disparity, disparity_difference, worst, worst_difference
+from lightning_robust.reports._proportions import Estimate, Sums, balanced, bounds, each, overall
 
 Plain = dict[str, Any]
 _MOST_CONFUSIONS = 10
@@ -56,7 +47,7 @@ def _classes(tallies: Tallies, population: Population) -> Plain:
     return {
         "accuracy": _paired(overall, views),
         "balanced_accuracy": _paired(balanced, views),
-        "worst_class_accuracy": _unpaired([worst(view) for view in views[:2]]),
+        "worst_class_accuracy": _extreme(worst, worst_difference, views),
         **_ends(views, population),
         "note": population.why_no_ends if population.ends is None else None,
         "rows": rows,
@@ -93,7 +84,7 @@ def _groups(tallies: Tallies, population: Population) -> Plain:
     groups, labels = np.nonzero(cells[0].count)
     in_cells = zip(groups.tolist(), labels.tolist(), _each([view[groups, labels] for view in cells]), strict=True)
     return {
-        "worst_group_accuracy": _unpaired([worst(view) for view in views[:2]]),
+        "worst_group_accuracy": _extreme(worst, worst_difference, views),
         "rows": [{"name": population.group_name(i), "accuracy": figure} for i, figure in enumerate(_each(views))],
         "by_attribute": [
             {"name": name, "accuracy": _paired(overall, [view[members] for view in views])}
@@ -111,12 +102,12 @@ def _corruptions(tallies: Tallies, population: Population) -> Plain:
     rows = {}
     for name, tally in tallies.corrupted.items():
         hits, drops = tally.views(tallies.num_groups), tallies.drops[name].views(tallies.num_groups)
-        by_group = zip(_each(hits), _each(drops), strict=True) if has_groups else ()
+        by_group = zip(_each(hits), _each(drops[:2]), strict=True) if has_groups else ()
         rows[name] = {
             "name": name or "mean",
             "accuracy": _paired(overall, hits),
-            "drop": _paired(overall, drops),
-            "degradation_disparity": _unpaired([disparity(view) for view in drops]),
+            "drop": _paired(overall, drops[:2]),
+            "degradation_disparity": _extreme(disparity, disparity_difference, drops),
             "groups": [
                 {"name": population.group_name(index), "accuracy": accuracy, "drop": drop}
                 for index, (accuracy, drop) in enumerate(by_group)
@@ -148,11 +139,11 @@ def _attacks(tallies: Tallies, population: Population) -> Plain:
 
 
 def _drift(tallies: Tallies, population: Population) -> Plain:
-    drift = [tally.estimate() for tally in tallies.drift]
+    drift = tallies.drift.estimates()
     is_undefined = any(math.isnan(estimate.value) for estimate in drift)
     return {
         "flip_rate": _paired(overall, tallies.flips.views(1)),
-        "tdi": _unpaired(drift),
+        "tdi": _figure(drift),
         "note": "TDI needs a last nn.Linear layer with finite, non-zero inputs." if is_undefined else None,
     }
 
@@ -171,9 +162,9 @@ def _paired(estimate: Callable[[Sums], Estimate], views: Sequence[Sums]) -> Plai
     return _figure([estimate(view) for view in views])
 
 
-def _unpaired(estimates: Sequence[Estimate]) -> Plain:
-    """For a figure that is no mean over samples, such as a minimum, and so has no per-sample difference."""
-    return _figure([*estimates, difference(*estimates)] if len(estimates) == 2 else estimates)
+def _extreme(estimate: Callable[[Sums], Estimate], change: Callable[..., Estimate], views: Sequence[Sums]) -> Plain:
+    """For a figure that is no mean over samples, such as a minimum, and so has its own rule for a `change`."""
+    return _figure([*map(estimate, views[:2]), *([change(*views)] if len(views) > 1 else [])])
 
 
 def _figure(estimates: Sequence[Estimate]) -> Plain:

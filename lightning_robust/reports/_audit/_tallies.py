@@ -5,10 +5,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from lightning_robust.reports._proportions import Estimate, Sums, ratio
+from lightning_robust.reports._proportions import Estimate, Sums, ratios
 
 
 class Tally:
@@ -23,16 +22,16 @@ class Tally:
         """`scores` is ``(models, B)`` and `strata` is ``(B,)``."""
         values, rows = scores.cpu().double().numpy(), strata.cpu().numpy()
         if self.models == 2:
-            values = np.concatenate([values, values[:1] - values[1:]])
+            values = np.concatenate([values, (values[:1] - values[1:]) / (1 - self.lowest)])
         self._sums = self._padded(int(rows.max(initial=-1)) + 1)
         powers = np.stack([np.ones_like(values), values, values**2], axis=1)
         np.add.at(self._sums.T, rows, powers.T)
 
     def views(self, strata: int) -> list[Sums]:
-        """The sums of each model, then those of their difference if there are two and the score is a hit."""
+        """The sums of each model, then those of their difference if there are two: halved for drops, to fit [−1, 1]."""
         padded = self._padded(strata)
         own = [Sums(count, total, squares, self.lowest) for count, total, squares in padded[: self.models]]
-        if self.models == 1 or self.lowest != 0:
+        if self.models == 1:
             return own
         return [*own, Sums(padded[2, 0], padded[2, 1], padded[2, 2], -1.0)]
 
@@ -42,19 +41,21 @@ class Tally:
 
 
 class RatioTally:
-    """The ratio of the means of two per-sample scores."""
+    """The ratio of the means of two per-sample scores, for one or two models and for their paired difference."""
 
-    def __init__(self) -> None:
-        self._count, self._sums, self._products = 0, np.zeros(2), np.zeros((2, 2))
+    def __init__(self, models: int) -> None:
+        self._count, self._sums, self._products = 0, np.zeros(2 * models), np.zeros((2 * models, 2 * models))
 
-    def add(self, numerator: Tensor, denominator: Tensor) -> None:
-        scores = torch.stack([numerator, denominator]).cpu().double().numpy()
-        self._count += scores.shape[1]
-        self._sums += scores.sum(1)
-        self._products += scores @ scores.T
+    def add(self, scores: Tensor) -> None:
+        """`scores` is ``(2 × models, B)``: each model's numerators, then its denominators. NaN is undefined."""
+        values = scores.cpu().double().numpy()
+        self._count += values.shape[1]
+        with np.errstate(invalid="ignore"):
+            self._sums += values.sum(1)
+            self._products += values @ values.T
 
-    def estimate(self) -> Estimate:
-        return ratio(self._count, self._sums.tolist(), self._products)
+    def estimates(self) -> list[Estimate]:
+        return ratios(self._count, self._sums, self._products)
 
 
 @dataclass(order=True)
@@ -87,7 +88,7 @@ class Tallies:
         self.attacked: dict[float, Tally] = defaultdict(lambda: Tally(models))
         self.masked = [0] * models
         self.flips = Tally(models)
-        self.drift = [RatioTally() for _ in range(models)]
+        self.drift = RatioTally(models)
 
     def cells(self) -> list[Sums]:
         """Clean hits, ``(G, K)``."""
