@@ -134,6 +134,6 @@ def _import_package() -> ModuleType:
         from pyautoattack import autoattack
     except ImportError:
         raise ModuleNotFoundError(
-            "AutoAttack needs the `pyautoattack` package. Install it: pip install 'lightning-robust[autoattack]'."
+            "AutoAttack needs the `pyautoattack` package. Install it: pip install pyautoattack."
         ) from None
     return autoattack
