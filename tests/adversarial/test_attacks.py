@@ -255,7 +255,7 @@ def test_autoattack_fools_what_its_first_pgd_cannot():
 
 def test_autoattack_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyautoattack", None)
-    with pytest.raises(ImportError, match=r"lightning-robust\[autoattack\]"):
+    with pytest.raises(ImportError, match="pip install pyautoattack"):
         AutoAttack()
 
 
