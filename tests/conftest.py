@@ -37,3 +37,21 @@ def isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture
+def downloads(monkeypatch):
+    """The timm networks whose published weights were asked for. Seeded random weights stand in for them."""
+    import timm
+
+    asked, create = [], timm.create_model
+
+    def create_offline(model_name, pretrained=False, **options):
+        with torch.random.fork_rng(devices=[]):
+            if pretrained:
+                asked.append(model_name)
+                torch.manual_seed(0)
+            return create(model_name, **options)
+
+    monkeypatch.setattr(timm, "create_model", create_offline)
+    return asked

@@ -22,6 +22,15 @@ class Parser(LightningArgumentParser):
             super().error(message, ex)
         raise ValueError(f"{plain_cause(message)}\nAdd --help to list the options.") from ex
 
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
+        """Configs stack, so an error in one must say which."""
+        try:
+            return super().parse_path(path, *args, **kwargs)
+        except UnicodeDecodeError:
+            raise ValueError(f"The config {path} is not UTF-8 text. Save it as UTF-8.") from None
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"In {path}: {plain_cause(str(error))}") from error
+
     def settings(self, config: Namespace, key: str) -> Any:
         """The section `key` as plain values."""
         return yaml.safe_load(self.dump(config, skip_unset=False, skip_validation=True, format="yaml"))[key]

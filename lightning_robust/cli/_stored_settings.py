@@ -11,23 +11,39 @@ from lightning.pytorch import Callback
 
 from lightning_robust.methods._checkpoint import DATA_SETTINGS_KEY, read_checkpoint, read_record
 
+_TRAINER_SETTINGS_KEY = "lightning_robust_trainer"
 _RESOLVED_BY_LIGHTNING = ("best", "last", "hpc")
+#: A resumed run keeps all three, unless one of them is given.
+LENGTH_OPTIONS = ("max_epochs", "max_steps", "max_time")
+# What shapes the training, as opposed to where it runs and logs.
+_TRAINING_OPTIONS = (
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "precision",
+    "limit_train_batches",
+    "limit_val_batches",
+    "check_val_every_n_epoch",
+    "val_check_interval",
+    "callbacks",
+)
 
 
-class StoreDataSettings(Callback):
-    """Writes the DataModule's settings into each checkpoint."""
+class StoreSettings(Callback):
+    """Writes the settings of the DataModule and of the training into each checkpoint."""
 
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        self.settings = dict(settings)
+    def __init__(self, data: Mapping[str, Any], trainer: Mapping[str, Any]) -> None:
+        self.data = dict(data)
+        self.trainer = {name: trainer.get(name) for name in (*LENGTH_OPTIONS, *_TRAINING_OPTIONS)}
 
     def on_save_checkpoint(self, _trainer: Any, _module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint[DATA_SETTINGS_KEY] = self.settings
+        checkpoint[DATA_SETTINGS_KEY], checkpoint[_TRAINER_SETTINGS_KEY] = self.data, self.trainer
 
 
-def with_stored_settings(options: Sequence[str]) -> tuple[list[str], dict[str, Any] | None]:
+def with_stored_settings(options: Sequence[str], *, resumes: bool = False) -> tuple[list[str], dict[str, Any] | None]:
     """Put the checkpoint's settings before `options`, where the user's own win over them.
 
-    Also returns the checkpoint's record, if there is a checkpoint.
+    If there is a checkpoint, also returns its record, with the stored `arguments` and `trainer` options added.
     """
     given = _given_sections(options)
     path = given.get("ckpt_path")
@@ -40,7 +56,16 @@ def with_stored_settings(options: Sequence[str]) -> tuple[list[str], dict[str, A
     # Another DataModule must not inherit the stored one's source.
     if DATA_SETTINGS_KEY in checkpoint and not _names_a_class(given.get("data")):
         stored.append(f"--data={json.dumps(checkpoint[DATA_SETTINGS_KEY])}")
-    return [*stored, *options], record
+    trainer = checkpoint.get(_TRAINER_SETTINGS_KEY, {})
+    if resumes and (kept := {name: trainer[name] for name in _TRAINING_OPTIONS if trainer.get(name) is not None}):
+        stored.append(f"--trainer={json.dumps(kept)}")
+    return [*stored, *options], {**record, "arguments": arguments, "trainer": trainer}
+
+
+def with_checkpoint_last(options: Sequence[str]) -> list[str]:
+    """Repeat the checkpoint's path at the end: a saved config holds ``ckpt_path: null``, which would undo it."""
+    path = _given_sections(options).get("ckpt_path")
+    return [*options, f"--ckpt_path={path}"] if path else list(options)
 
 
 def _given_sections(options: Sequence[str]) -> dict[str, Any]:

@@ -2,17 +2,22 @@
 
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
 from lightning_robust._files import printable
 from lightning_robust.cli._parser import Parser
 from lightning_robust.cli._predictions import write_predictions
-from lightning_robust.cli._stored_settings import StoreDataSettings, with_stored_settings
+from lightning_robust.cli._stored_settings import (
+    LENGTH_OPTIONS,
+    StoreSettings,
+    with_checkpoint_last,
+    with_stored_settings,
+)
 from lightning_robust.methods import RobustModule
 from lightning_robust.methods._arguments import class_path
 from lightning_robust.methods._checkpoint import TRAINING_ONLY_ARGUMENTS
@@ -22,7 +27,7 @@ from lightning_robust.reports._specs import import_named_classes
 
 def run(arguments: Sequence[str]) -> int:
     import_named_classes()
-    options, record = with_stored_settings(arguments[1:])
+    options, record = with_stored_settings(with_checkpoint_last(arguments[1:]), resumes=arguments[0] == "fit")
     _CLI(arguments[0], options, record)
     return 0
 
@@ -59,10 +64,13 @@ class _CLI(LightningCLI):
         trainer = config.trainer
         if self._command == "fit":
             if trainer.max_epochs is None and trainer.max_steps == -1 and trainer.max_time is None:
-                trainer.max_epochs = DEFAULT_EPOCHS
+                stored = (self._record or {}).get("trainer") or {"max_epochs": DEFAULT_EPOCHS}
+                for name in stored.keys() & LENGTH_OPTIONS:
+                    trainer[name] = stored[name]
         elif self._command == "predict":
             if config.ckpt_path is None:
                 raise ValueError("`predict` needs trained weights. Pass --ckpt_path.")
+            _check_output(Path(config.output), config.data.get("init_args.predict_path"))
             # One process keeps the rows in order and free of the sampler's padding.
             trainer.devices, trainer.num_nodes, trainer.strategy, trainer.logger = 1, 1, "auto", False
         elif config.ckpt_path is None:
@@ -71,9 +79,22 @@ class _CLI(LightningCLI):
     def after_instantiate_classes(self) -> None:
         if self._record is not None:
             self._check_against_checkpoint(self._record)
+            # Built now, a pretrained network does not download the weights that the checkpoint replaces.
+            self.model._source_state = self._record.get("source_state")
+            self.model._restore_facts(self._record["facts"])
+        trainer: Any = self.trainer
+        if self.config[self._command].ckpt_path == "last":
+            trainer.callbacks.append(_RequireLastCheckpoint())
         if self._command == "fit":
-            trainer: Any = self.trainer
-            trainer.callbacks.append(StoreDataSettings(self.parser.settings(self.config, "fit")["data"]))  # type: ignore[attr-defined]
+            settings = self.parser.settings(self.config, "fit")  # type: ignore[attr-defined]
+            trainer.callbacks.append(StoreSettings(settings["data"], settings["trainer"]))
+            stored = self._record
+            if stored and stored["trainer"] and _rate(stored["arguments"]) != _rate(self.model.hparams):
+                warnings.warn(
+                    "A resumed run takes its optimizer's state from the checkpoint, so the new learning rate has no "
+                    "effect. To change it, fit `load_from_checkpoint(path, learning_rate=...)` in Python.",
+                    stacklevel=1,
+                )
 
     def after_fit(self) -> None:
         if self.trainer.is_global_zero and (saved := getattr(self.trainer.checkpoint_callback, "best_model_path", "")):
@@ -108,6 +129,42 @@ class _CLI(LightningCLI):
                     f"store. Name its class with --model.{name}, or use load_from_checkpoint in Python."
                 )
             self.model._missing_objects[name] = kind
+
+
+def _rate(arguments: Mapping[str, Any]) -> float | None:
+    optimizer = arguments.get("optimizer")
+    own = optimizer.get("init_args", {}).get("lr") if isinstance(optimizer, Mapping) else None
+    return arguments.get("learning_rate") or own
+
+
+def _check_output(output: Path, samples: str | Path | None) -> None:
+    is_input = samples is not None and output.resolve() == Path(samples).expanduser().resolve()
+    if is_input or output.suffix == ".ckpt" or output.is_dir():
+        raise ValueError(f"--output is {output}, which the table must not replace. Name a new .csv file.")
+
+
+class _RequireLastCheckpoint(Callback):
+    """Where Lightning finds no ``last`` checkpoint it goes on with new weights, which only a first fit can want."""
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Each run logs to a new folder, so only a fixed one can ever hold an earlier run's checkpoint.
+        folders = [Path(getattr(saver, "dirpath", None) or "") for saver in trainer.checkpoint_callbacks]
+        is_fixed = any(not folder.parent.name.startswith("version_") for folder in folders)
+        if not is_fixed:
+            self.on_test_start(trainer, pl_module)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.ckpt_path is None:
+            raise ValueError(
+                "`--ckpt_path last` found no checkpoint: it looks only in the `dirpath` of a ModelCheckpoint with "
+                "`save_last`. Give the file's path, such as lightning_logs/version_0/checkpoints/last.ckpt."
+            )
+
+    on_predict_start = on_test_start
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "validate":
+            self.on_test_start(trainer, pl_module)
 
 
 class _SaveConfigBesideOthers(SaveConfigCallback):

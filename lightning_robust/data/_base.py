@@ -20,6 +20,7 @@ from lightning_robust.data._sampler import BALANCED_SAMPLINGS, BalancedSampler, 
 from lightning_robust.data._transfer import transfer_split
 from lightning_robust.data._validation import check_source, checked_data, require_every_class
 from lightning_robust.data.sources import Digits, Source, SourceData, Split
+from lightning_robust.data.sources._feature_source import FeatureSource
 from lightning_robust.data.sources._split import collate_stacked
 
 # The list comes first, or jsonargparse takes it for one module when it saves a config, and loses it.
@@ -66,6 +67,8 @@ class SourceDataModule(LightningDataModule):
     group_names: list[str] | None
     num_groups: int | None
     group_class_counts: Tensor | None
+    # A method keeps this state too, and hands it to whichever of these DataModules it meets later.
+    _state_is_the_sources = True
 
     def __init__(
         self,
@@ -189,7 +192,8 @@ class SourceDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict.get("format_version") != _FORMAT_VERSION:
             raise ValueError("The checkpoint's data state has a format that this version cannot read. Upgrade it.")
-        if state_dict["source_class"] != type(self.source).__qualname__:
+        are_tables = "encodings" in state_dict["source"] and isinstance(self.source, FeatureSource)
+        if state_dict["source_class"] != type(self.source).__qualname__ and not are_tables:
             return
         is_news = state_dict["source"] != self.source.state_dict()
         self.source.load_state_dict(state_dict["source"])

@@ -1,5 +1,7 @@
 """Data whose samples belong to groups."""
 
+import warnings
+
 from lightning_robust.data._base import SourceDataModule
 
 
@@ -23,4 +25,13 @@ class DemographicDataModule(SourceDataModule):
             raise ValueError(
                 f"The groups {empty[:12]} have no training samples. Add samples for them, or choose fewer or "
                 "coarser groups."
+            )
+        assert self.test_set.groups is not None
+        tested = self.test_set.groups.bincount(minlength=len(self.group_names)).tolist()
+        absent = [name for name, size in zip(self.group_names, tested, strict=True) if not size]
+        if absent and len(self.test_set):
+            warnings.warn(
+                f"The groups {absent[:12]} have no test samples, so worst-group accuracy and the gaps between groups "
+                "leave them out. Add test samples for them, or choose coarser groups.",
+                stacklevel=2,
             )

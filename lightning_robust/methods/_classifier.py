@@ -17,8 +17,9 @@ from lightning_robust.callbacks._evaluation import current_evaluation, log_figur
 from lightning_robust.callbacks._records import Columns, Records
 from lightning_robust.facts import DataFacts
 from lightning_robust.methods import _arguments, _checkpoint
-from lightning_robust.methods._discovery import Discovery, declared_facts
+from lightning_robust.methods._discovery import Discovery, check_logits, declared_facts
 from lightning_robust.methods._internals import built_by_cli, loader_source
+from lightning_robust.methods._same_data import TALLIES, check_same_data, encodes_inputs
 from lightning_robust.metrics.functional import balanced_accuracy, worst_class_accuracy, worst_group_accuracy
 from lightning_robust.models import build_model, find_head
 from lightning_robust.models._build import UnbuiltNetwork, check_model_name
@@ -60,7 +61,8 @@ class Classifier(LightningModule):
         self.freeze_backbone = freeze_backbone
         self.head = head
         self.facts = DataFacts(self._explicit)
-        self._is_adapted = False
+        self._source_state: dict[str, Any] | None = None
+        self._is_adapted = self._has_restored_facts = self._has_trained_on_facts = False
         self.register_state_dict_post_hook(_attach_facts)
 
     @property  # type: ignore[misc]
@@ -108,9 +110,15 @@ class Classifier(LightningModule):
 
     def setup(self, stage: str) -> None:
         stage = getattr(stage, "value", stage)
-        declared = declared_facts(getattr(self.trainer, "datamodule", None), private=self._private)
-        self._check_same_classes(self.facts.known(), declared, stage)
-        known = {**declared, **self.facts.known()}
+        own = self.facts.known()
+        if stage == "fit" and self._has_trained_on_facts and not self._has_restored_facts:
+            # The network is tied to its classes and inputs, but a further fit counts its own data.
+            own = {name: value for name, value in own.items() if name not in TALLIES}
+            self._has_trained_on_facts = False
+        known = {**self._meet_data(own, stage), **own}
+        datamodule: Any = getattr(self.trainer, "datamodule", None)
+        if stage == "fit" and encodes_inputs(datamodule):
+            self._source_state = datamodule.state_dict()
         network = self.model if self._model_name is None or self._built_for else None
         discover = Discovery(
             self.trainer,
@@ -122,7 +130,7 @@ class Classifier(LightningModule):
         )
         if stage != "fit":
             # Counts describe the data that the weights were trained on, which only `fit` or a checkpoint knows.
-            known = {name: value for name, value in known.items() if "counts" not in name or name in self.facts.known()}
+            known = {name: value for name, value in known.items() if "counts" not in name or name in own}
         self.facts = DataFacts(known, discover=discover)
         # Unlabelled data cannot say how many classes there are; the checkpoint that follows does.
         if not (stage == "predict" and network is None and "num_classes" not in self.facts.known()):
@@ -137,7 +145,7 @@ class Classifier(LightningModule):
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         unpacked = self.unpack_batch(batch)
-        logits = self(unpacked.inputs).float()
+        logits = check_logits(self(unpacked.inputs)).float()
         self._check_labels(logits, unpacked.target)
         columns = {
             "loss": F.cross_entropy(logits, unpacked.target, reduction="none"),
@@ -167,27 +175,30 @@ class Classifier(LightningModule):
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """Class probabilities ``(B, K)``."""
         is_overridden = type(self).unpack_batch is not Classifier.unpack_batch
-        return self(self.unpack_batch(batch).inputs if is_overridden else unpack_inputs(batch)).float().softmax(1)
+        inputs = self.unpack_batch(batch).inputs if is_overridden else unpack_inputs(batch)
+        return check_logits(self(inputs)).float().softmax(1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[_checkpoint.RECORD_KEY] = {
             "format_version": _checkpoint.FORMAT_VERSION,
             "class_path": _arguments.class_path(type(self)),
             "facts": self.facts.known(),
+            "source_state": self._source_state,
             "objects": {**self._missing_objects, **self._objects},
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        restored = _checkpoint.read_record(checkpoint)["facts"]
+        record = _checkpoint.read_record(checkpoint)
+        self._source_state = record.get("source_state")
         if self._trainer is not None and self.trainer.state.fn is not None:
-            declared = declared_facts(getattr(self.trainer, "datamodule", None), private=self._private)
-            self._check_same_classes(restored, declared, self.trainer.state.fn.value)
-        self._restore_facts(restored)
+            self._meet_data(record["facts"], self.trainer.state.fn.value)
+        self._restore_facts(record["facts"])
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        facts = getattr(state_dict, "_metadata", {}).get("", {}).get("facts")
-        if facts and not self._is_adapted:
-            self._restore_facts(facts)
+        attached = getattr(state_dict, "_metadata", {}).get("", {})
+        if attached.get("facts") and not self._is_adapted:
+            self._source_state = attached.get("source_state")
+            self._restore_facts(attached["facts"])
         if missing := self._missing_objects:
             # A training-only object that was not passed again leaves its default, and the default's state.
             own = {key: value for key, value in self.state_dict().items() if key.split(".")[0] in missing}
@@ -247,7 +258,20 @@ class Classifier(LightningModule):
         self._set_hparams(plain)
         self._hparams_initial = dict(plain)
 
+    def _meet_data(self, trained: Mapping[str, Any], stage: str) -> dict[str, Any]:
+        """Have the DataModule encode inputs as in training, and return the facts that it then declares.
+
+        Lightning restores a DataModule only from a full checkpoint, and only one of the class that wrote it.
+        """
+        datamodule: Any = getattr(self.trainer, "datamodule", None)
+        if self._source_state is not None and encodes_inputs(datamodule):
+            datamodule.load_state_dict(self._source_state)
+        declared = declared_facts(datamodule, private=self._private)
+        check_same_data(trained, DataFacts(declared).known(), stage)
+        return declared
+
     def _restore_facts(self, facts: Mapping[str, Any]) -> None:
+        self._has_restored_facts = True
         self.facts = DataFacts({**self.facts.known(), **facts}, discover=self.facts._discover)
         self._build_network(download=False)
 
@@ -268,25 +292,10 @@ class Classifier(LightningModule):
                 self.train(self.training)
 
     def _check_labels(self, logits: Tensor, target: Tensor) -> None:
-        if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-            got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            raise ValueError(
-                f"The network returned {got}. It must return a tensor with one logit per class, (batch, classes), "
-                "also for two classes."
-            )
+        check_logits(logits)
         # On an accelerator the check waits for the device, so it runs in the first epoch only.
         if target.ndim == 1 and (target.device.type == "cpu" or self.current_epoch == 0):
             indices_in_range("label", target, logits.shape[1])
-
-    @staticmethod
-    def _check_same_classes(trained: Mapping[str, Any], declared: Mapping[str, Any], stage: str) -> None:
-        ours, theirs = trained.get("class_names"), DataFacts(declared).known().get("class_names")
-        if stage != "predict" and ours and theirs and ours != theirs:
-            raise ValueError(
-                f"The module was trained on the classes {ours[:12]}, but this data has {theirs[:12]}, so labels "
-                "would not mean the same. Give the new data as `test_source` of the training DataModule, which "
-                "matches classes by name, or start a new module."
-            )
 
     def _log_scores(self) -> None:
         for index, columns in self._records.gather().items():
@@ -297,7 +306,7 @@ class Classifier(LightningModule):
 def _attach_facts(module: Classifier, _state: Any, _prefix: str, metadata: dict[str, Any]) -> None:
     # Under ddp_spawn only the state dict returns to the main process, whose module was never set up.
     if module._is_adapted:
-        metadata["facts"] = module.facts.known()
+        metadata.update(facts=module.facts.known(), source_state=module._source_state)
 
 
 def _scores(columns: Columns) -> dict[str, Tensor | float]:

@@ -18,6 +18,7 @@ from lightning_robust.methods._internals import loader_source
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
 COUNTS = ("class_counts", "group_class_counts")
+_SPOT_CHECKS = 32
 
 
 def declared_facts(datamodule: Any, *, private: bool) -> dict[str, Any]:
@@ -25,6 +26,17 @@ def declared_facts(datamodule: Any, *, private: bool) -> dict[str, Any]:
     names = [name for name in DataFacts.NAMES if not (private and name in COUNTS)]
     found = {name: getattr(datamodule, name, None) for name in names}
     return {name: value for name, value in found.items() if value is not None and not callable(value)}
+
+
+def check_logits(logits: Any) -> Tensor:
+    """`logits`, if a network's output is one score per sample and class."""
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
+        got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ValueError(
+            f"The network returned {got}. It must return a tensor with one logit per class, (batch, classes), "
+            "also for two classes."
+        )
+    return logits
 
 
 class Discovery:
@@ -63,7 +75,7 @@ class Discovery:
                 weight, inputs = next(self._network.parameters(), torch.empty(0)), self._sample_inputs()
                 inputs = inputs.to(weight if inputs.is_floating_point() else weight.device)
                 with torch.no_grad(), evaluation_mode(self._network):
-                    self._num_classes = int(self._network(inputs).shape[-1])
+                    self._num_classes = int(check_logits(self._network(inputs)).shape[1])
             elif self._stage == "predict":
                 raise ValueError("The network is not built yet. Pass `ckpt_path`, or `num_classes`.")
             else:
@@ -107,7 +119,9 @@ class Discovery:
         rows = getattr(getattr(loader, "sampler", None), "indices", None)
         dataset = loader.dataset if _is_indexed(loader) else None
         dataset = dataset if dataset is None or rows is None else Subset(dataset, rows)
-        if (stored := self._stored_labels(dataset)) is not None and (stored[1] is not None or not with_groups):
+        stored = self._stored_labels(dataset)
+        is_enough = stored is not None and (stored[1] is not None or not with_groups)
+        if stored is not None and is_enough and self._are_served(stored, dataset, loader.collate_fn):
             return stored
         if rank() == 0:
             _log.info(
@@ -121,6 +135,19 @@ class Discovery:
         groups = [group for _, group in labels if group is not None]
         self._labels = torch.cat([target for target, _ in labels]), torch.cat(groups) if groups else None
         return self._labels
+
+    def _are_served(self, stored: tuple[Tensor, Tensor | None], dataset: Any, collate: Callable) -> bool:
+        """Spot-check one sample per stored label: a dataset or `unpack_batch` may merge or renumber classes."""
+        target, groups = stored
+        if target.ndim != 1 or not len(target):
+            return True
+        rows = list({label: row for row, label in enumerate(target.tolist())}.values())[:_SPOT_CHECKS]
+        # A collate function that mixes samples needs at least two.
+        rows = rows * 2 if len(rows) == 1 else rows
+        served = self._unpack(collate([dataset[row] for row in rows]))
+        same_groups = groups is None or served.group is None or torch.equal(served.group.cpu(), groups[rows].cpu())
+        is_comparable = served.target.shape == (len(rows),)
+        return not is_comparable or (same_groups and torch.equal(served.target.cpu(), target[rows].cpu()))
 
     def _stored_labels(self, dataset: Any) -> tuple[Tensor, Tensor | None] | None:
         if isinstance(dataset, Subset):

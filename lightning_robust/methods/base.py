@@ -79,7 +79,11 @@ class RobustModule(Classifier):
             model_options=model_options,
         )
         self.automatic_optimization = False
-        if not isinstance(penalties, Iterable) or not all(isinstance(penalty, Penalty) for penalty in penalties):
+        if isinstance(criterion, type) or not (criterion is None or callable(criterion)):
+            raise TypeError(f"`criterion` is {criterion!r:.80}. Pass an instance, such as BalancedSoftmaxLoss().")
+        if not isinstance(penalties, Sequence | nn.ModuleList) or not all(
+            isinstance(penalty, Penalty) for penalty in penalties
+        ):
             raise TypeError("`penalties` must be a list of `lightning_robust.penalties.Penalty` objects.")
         for name, factory in (("optimizer", optimizer), ("scheduler", scheduler)):
             if factory is not None and not callable(factory):
@@ -199,6 +203,7 @@ class RobustModule(Classifier):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": interval}}
 
     def on_train_start(self) -> None:
+        self._has_trained_on_facts = True
         steps = self.trainer.estimated_stepping_batches
         self._total_steps = steps if steps >= 0 else math.inf
         for config in self.trainer.lr_scheduler_configs:

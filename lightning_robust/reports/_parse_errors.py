@@ -20,10 +20,17 @@ _NOISE = re.compile(
     r"Does not validate against|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>|Expected a path but"
     r"|Problem with given class_path|Parser key \"[\w.]*\":$|$"
 )
+_REWORDED = {
+    r"Unexpected config: ?": "expected YAML options, one `name: value` to a line. ",
+    r"argument of type 'NoneType' is not iterable": "a `class_path` is empty. Name a class.",
+    r'in "<(unicode|byte) string>", ': "at ",
+}
 
 
 def plain_cause(message: str) -> str:
     """`message` without the parser's bookkeeping, and with a hint for a mistyped class name."""
+    for pattern, plain in _REWORDED.items():
+        message = re.sub(pattern, plain, message)
     if not re.search(r"Parser key|Does not validate against", message):
         return message
     lines = (line.strip().removeprefix("- ") for line in message.splitlines())

@@ -6,6 +6,7 @@ import random
 import re
 import time
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_robust._files import replacing, write_json
+from lightning_robust.penalties import Penalty
 from lightning_robust.reports._specs import build, build_trainer, fingerprint
 
 FORMAT_VERSION = 1
@@ -50,6 +52,7 @@ class Runner:
         self._folder, self._progress = folder, progress
         self._last_data: tuple[str, LightningDataModule] | None = None
         self._fingerprints: dict[int, tuple[Any, str]] = {}
+        self._trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def folder_of(self, run: Run) -> Path:
         settings = fingerprint([self._fingerprint(part) for part in (run.model, run.data, run.trainer)])
@@ -76,6 +79,7 @@ class Runner:
         data = self._datamodule(run)
         _seed(run.seed)
         module = build(run.model, LightningModule)
+        self._require_new(module)
         checkpoint, figures = folder / "final.ckpt", _read_scores(folder / "fit.json")
         is_trained = figures is not None and checkpoint.exists()
         if figures is None or not is_trained:
@@ -96,6 +100,16 @@ class Runner:
         if not results:
             raise ValueError(f"The data has no {stage} split to score. Hold one out, or choose another `stage`.")
         return {key.removeprefix(f"{stage}/"): value for result in results for key, value in result.items()} | figures
+
+    def _require_new(self, module: LightningModule) -> None:
+        parts: list[Any] = [weight for weight in module.parameters() if weight.requires_grad]
+        parts += [part for part in module.modules() if isinstance(part, Penalty)]
+        if any(id(part) in self._trained for part in parts):
+            raise ValueError(
+                "This run was given a network or a penalty that an earlier run has trained. Build it inside the "
+                "function, as in `lambda: ERM(MyNetwork())`, or pass a `copy.deepcopy` of it there."
+            )
+        self._trained.update({id(part): part for part in parts})
 
     def _datamodule(self, run: Run) -> LightningDataModule:
         # Reading a dataset can take longer than training on it, so consecutive runs share one.

@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch import Trainer
@@ -31,7 +32,10 @@ def read_spec(spec: Any, key: str) -> Any:
         return spec
     if Path(spec).suffix.lower() not in (".yaml", ".yml"):
         return {"class_path": str(spec)}
-    content = yaml.safe_load(Path(spec).read_bytes())
+    try:
+        content = yaml.safe_load(Path(spec).read_bytes())
+    except yaml.YAMLError as error:
+        raise ValueError(f"{spec} is not valid YAML in UTF-8: {plain_cause(str(error))}") from error
     if not isinstance(content, Mapping) or not {key, "class_path"} & set(content):
         raise ValueError(f"{spec} has neither `{key}:` nor `class_path:`. Point to a config that names a class.")
     return content.get(key, content)
@@ -68,10 +72,19 @@ def build(spec: Any, base: type) -> Any:
     """An instance of `base` from a dict with ``class_path``, or from a callable without arguments."""
     if isinstance(spec, Mapping):
         return _instantiate(_parser(base), spec)
+    if isinstance(spec, functools.partial):
+        # Shared arguments, such as a network or a penalty, would carry one run's training into the next.
+        own = {name: _own_copy(value) for name, value in spec.keywords.items()}
+        spec = functools.partial(spec.func, *spec.args, **own)
     built = spec if isinstance(spec, base) else spec()
     if not isinstance(built, base):
         raise TypeError(f"Expected a {base.__name__}, but got a {type(built).__name__}. Return one from the callable.")
     return built
+
+
+def _own_copy(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    return copy.deepcopy(value) if any(isinstance(item, nn.Module) for item in items) else value
 
 
 def build_trainer(options: Mapping[str, Any]) -> Trainer:
@@ -114,6 +127,8 @@ def _identity(value: Any, seen: set[int]) -> Any:
     """Plain data that stands for `value`, following functions into their code and what it refers to."""
     if isinstance(value, Tensor):
         return hashlib.sha256(value.detach().cpu().double().numpy().tobytes()).hexdigest()
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
     if isinstance(value, Mapping):
         return {str(key): _identity(item, seen) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -129,6 +144,8 @@ def _identity(value: Any, seen: set[int]) -> Any:
     seen = seen | {id(value)}
     if isinstance(value, functools.partial):
         parts: Any = [value.func, value.args, value.keywords]
+    elif isinstance(value, types.MethodType):
+        parts = [value.__func__, value.__self__]
     elif isinstance(value, types.CodeType):
         parts = [value.co_code.hex(), value.co_consts, value.co_names]
     elif isinstance(value, types.FunctionType):
@@ -140,7 +157,8 @@ def _identity(value: Any, seen: set[int]) -> Any:
         parts = [repr(value), value.state_dict()]
     else:
         attributes = getattr(value, "__dict__", {}).items()
-        parts = {key: item for key, item in attributes if not key.startswith("_") and key != "trainer"}
+        # Private attributes may be caches, but plain ones are often settings, as `save_hyperparameters` leaves them.
+        parts = {key: item for key, item in attributes if key != "trainer" and (key[0] != "_" or is_yaml(item))}
     return [type(value).__name__, _identity(parts, seen)]
 
 

@@ -4,6 +4,7 @@ import math
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import yaml
 from hypothesis import given
@@ -15,7 +16,8 @@ from lightning_robust import ERM, SAM, compare
 from lightning_robust.cli import main
 from lightning_robust.reports import Comparison
 from lightning_robust.reports._comparison_plots import pareto_front
-from tests.support import loader
+from lightning_robust.reports._specs import fingerprint
+from tests.support import flat_weights, loader, network
 
 FAST = {"max_epochs": 1}
 
@@ -127,3 +129,24 @@ def test_pareto_front_equals_a_sweep(points):
         if not front or point[1] > front[-1][1]:
             front.append(point)
     assert [points[index] for index in pareto_front(points)] == front[::-1]
+
+
+def test_no_run_starts_from_another_runs_training():
+    shared = network()
+    before = flat_weights(shared).clone()
+    copied = compare({"a": ERM, "b": ERM}, Blobs(), shared={"model": shared}, trainer=FAST, seeds=1)
+    assert copied.values("a", "loss") == copied.values("b", "loss") != {}
+    assert flat_weights(shared).equal(before)
+    reused = compare({"reused": lambda: ERM(shared)}, Blobs(), trainer=FAST, seeds=2)
+    assert len(reused.runs) == 1 and "an earlier run has trained" in reused.failures[0]["error"]
+
+
+def test_settings_kept_as_hyperparameters_or_arrays_name_the_run():
+    class Own(Blobs):
+        def __init__(self, noise, cell=0.0):
+            super().__init__()
+            self.save_hyperparameters("noise")
+            self.table = np.full((2, 2), cell)
+
+    assert fingerprint(Own(0.1)) == fingerprint(Own(0.1))
+    assert len({fingerprint(Own(0.1)), fingerprint(Own(0.2)), fingerprint(Own(0.1, 1.0))}) == 3

@@ -155,3 +155,64 @@ def test_an_optimizer_keeps_its_own_defaults(options, kind, decay):
         0.02,
         decay,
     )
+
+
+def test_a_saved_config_does_not_undo_the_checkpoint():
+    path = fit("--model=ERM", *DATA, epochs=2)
+    assert main(["validate", "--ckpt_path", path, "-c", "lightning_logs/version_0/config.yaml"]) == 0
+    assert logged(1)["val/loss"] == pytest.approx(logged(0)["val/loss"])
+
+
+def test_a_resumed_run_keeps_its_length_clipping_accumulation_and_callbacks():
+    saver = "{class_path: ModelCheckpoint, init_args: {save_last: true, save_top_k: -1}}"
+    options = ["--trainer.gradient_clip_val=0.01", "--trainer.accumulate_grad_batches=2"]
+    fit("--model=ERM", "--model.scheduler=CosineDecay", *DATA, *options, f"--trainer.callbacks=[{saver}]", epochs=2)
+    halfway = str(next(Path().rglob("epoch=0*.ckpt")))
+    assert main(["fit", *QUIET, "--ckpt_path", halfway]) == 0
+    whole, resumed = (ERM.load_from_checkpoint(f"lightning_logs/version_{n}/checkpoints/last.ckpt") for n in (0, 1))
+    assert torch.equal(flat_weights(resumed), flat_weights(whole))
+    with pytest.warns(UserWarning, match="new learning rate has no effect"):
+        assert main(["fit", *QUIET, "--ckpt_path", halfway, "--model.learning_rate=0.5"]) == 0
+
+
+def test_last_resumes_from_a_fixed_folder_and_never_stands_for_new_weights(capsys):
+    run = ["--model=ERM", *DATA, "--ckpt_path=last"]
+    saver = "--trainer.callbacks=[{class_path: ModelCheckpoint, init_args: {save_last: true, dirpath: kept}}]"
+    assert [main([command, *QUIET, *run]) for command in ("fit", "validate", "test", "predict")] == [2] * 4
+    assert capsys.readouterr().err.count("found no checkpoint") == 4
+    fit(*run, saver)
+    fit(*run, saver, epochs=2)
+    assert torch.load("kept/last.ckpt")["epoch"] == 1
+    assert main(["predict", *run, saver]) == 0
+
+
+def test_predictions_replace_neither_the_checkpoint_nor_the_samples(capsys):
+    path = fit("--model=ERM", *DATA)
+    assert main(["predict", "--ckpt_path", path, "--output", path]) == 2
+    assert main(["predict", "--ckpt_path", path, "--data.predict_path=new.csv", "--output=./new.csv"]) == 2
+    assert capsys.readouterr().err.count("must not replace") == 2
+    assert torch.load(path)["global_step"] > 0
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "expected YAML options"),
+        (b"model:\n\tclass_path: ERM", "at line 2"),
+        (b"model:\n  class_path:\n", "`class_path` is empty"),
+        ("model: ERM".encode("utf-16"), "Save it as UTF-8"),
+    ],
+)
+def test_a_broken_config_is_named(content, message, capsys):
+    Path("second.yaml").write_bytes(content)
+    assert main(["fit", *DATA, "-c", "second.yaml"]) == 2
+    report = capsys.readouterr().err
+    assert "second.yaml" in report and message in report
+
+
+def test_a_checkpoint_of_a_pretrained_network_needs_no_download(downloads):
+    network = ["--model.model=test_resnet", "--model.pretrained=true", "--model.model_options={input_size: 16}"]
+    path = fit("--model=ERM", *network, *DATA, "--trainer.limit_train_batches=1", "--trainer.limit_val_batches=1")
+    fit("--ckpt_path", path, epochs=2)
+    assert main(["test", *QUIET, "--ckpt_path", path, "--trainer.limit_test_batches=1"]) == 0
+    assert downloads == ["test_resnet"]
