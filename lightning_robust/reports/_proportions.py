@@ -95,8 +95,8 @@ def overall(sums: Sums, alpha: float = ALPHA) -> Estimate:
 
 def balanced(sums: Sums) -> Estimate:
     """The mean of the strata's means, with Price and Bonett's interval for a sum of independent proportions."""
-    if not sums.occupied:
-        return Estimate()
+    if sums.occupied < 2:
+        return overall(sums)
     seen = sums[sums.count > 0]
     centre, variance = _padded(seen, (2.0 if seen.lowest == 0 else 1.0) / len(seen))
     # With a few samples in each of many strata, the plain variance would be too small by (n - 1) / n.

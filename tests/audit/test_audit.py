@@ -279,6 +279,7 @@ def test_a_section_that_does_not_apply_says_why(inputs, reasons):
     report = run(model, DataLoader(TensorDataset(inputs, torch.arange(8) % 3), 4))
     for section, words in reasons.items():
         assert words in report.figures[section]["skipped"] and words in report.page.read_text()
+        assert "`" not in report.page.read_text()
 
 
 def test_nan_outputs_are_mistakes_and_absent_classes_are_undefined():

@@ -18,6 +18,7 @@ from lightning_robust.reports._audit._configs import ConfigWriter
 from lightning_robust.reports._audit._findings import Finding
 from lightning_robust.reports._audit._remedies import REMEDIES
 from lightning_robust.reports._subject import Subject
+from lightning_robust.schedules import StepDecay
 from tests.audit.models import CLEAN_ONLY, Blobs, RowReader, run
 from tests.support import loader, quiet_trainer
 
@@ -62,6 +63,14 @@ def test_every_remedy_runs_as_it_is_on_the_audited_network(kind):
     trained = RobustModule.load_from_checkpoint(next(Path().rglob("*.ckpt")))
     assert type(trained).__name__ == REMEDIES[kind].method
     assert (trained.model.head.in_features, trained.learning_rate) == (11, 0.05)
+
+
+@pytest.mark.parametrize(("own", "expected"), [(None, "CosineDecay"), (StepDecay, "StepDecay")])
+def test_a_remedys_schedule_never_replaces_the_runs_own(own, expected):
+    module = ERM(RowReader([0.0, 0.0, -9.0]), scheduler=own)
+    (finding,) = run(module, Blobs(), class_counts=[9, 9, 9], **CLEAN_ONLY).findings
+    arguments = yaml.safe_load(Path("report", finding["config"]).read_text())["model"]["init_args"]
+    assert arguments["norm"] == "worst_class" and arguments["scheduler"]["class_path"].endswith(expected)
 
 
 def test_a_config_names_the_users_own_network_and_datamodule():

@@ -68,9 +68,11 @@ class ConfigWriter:
             caveats.append(f"The model was trained with {remedy.method} already, so this may gain little.")
         elif subject.is_method and not subject.is_private and type(subject.module) is not ERM:
             caveats.append(f"{remedy.method} replaces {type(subject.module).__name__}, whose own gains may be lost.")
+        schedule = {"scheduler": arguments["scheduler"]} if "scheduler" in arguments else {}
+        arguments |= _filled(remedy.arguments, values) | schedule
         config = {
             "seed_everything": 0,
-            "model": {"class_path": remedy.method, "init_args": arguments | _filled(remedy.arguments, values)},
+            "model": {"class_path": remedy.method, "init_args": arguments},
             "data": self._data,
             "trainer": {"max_epochs": self._epochs},
         }
@@ -110,8 +112,9 @@ class ConfigWriter:
         except NotPlainError:
             self._has_stand_in = True
             self._caveats.append(
-                f"A config cannot name your {type(network).__name__}, so pass a new one as `network`. Run from the "
-                "command line, the config trains a small built-in network instead."
+                f"A config cannot name your {type(network).__name__}, so pass a new one as `network`. For the "
+                "command line, put its `class_path` under `model` in the config, which otherwise trains a small "
+                "built-in network."
             )
             return {"model": "auto", **{name: value for name, value in arguments.items() if name != "head"}}
 

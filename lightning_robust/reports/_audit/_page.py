@@ -1,8 +1,10 @@
 """The HTML page. Its charts are markup rather than pictures, so they fit any width and names stay text."""
 
 import base64
+import html
 import io
 import math
+import re
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import Any
@@ -34,7 +36,7 @@ def render_page(figures: Mapping[str, Any], mistakes: Sequence[Mistake] = ()) ->
         "difference_unit",
     )
     environment.filters.update({name: getattr(_wording, name) for name in wording})
-    environment.filters.update(commas="{:,}".format, position=_position, worst_first=_worst_first)
+    environment.filters.update(commas="{:,}".format, position=_position, worst_first=_worst_first, with_code=_with_code)
     environment.tests["number"] = lambda value: not math.isnan(value)
     names = [row["name"] for row in figures["classes"]["rows"]]
     examples = [
@@ -49,12 +51,31 @@ def render_page(figures: Mapping[str, Any], mistakes: Sequence[Mistake] = ()) ->
         most_rows=_MOST_ROWS,
         scatter=_scatter(figures["classes"]["rows"]),
         columns=_map_columns(figures["corruptions"]),
+        darkest=_darkest(figures["corruptions"]),
+        shared_caveats=_shared_caveats(figures["findings"]),
         examples=examples,
     )
 
 
 def _position(fraction: float) -> str:
     return f"{100 * fraction:.2f}%"
+
+
+def _with_code(sentence: str) -> str:
+    """Escaped HTML, in which an argument's name is code."""
+    return re.sub(r"`(\w+)`", r"<code>\1</code>", html.escape(sentence))
+
+
+def _shared_caveats(findings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Those of every finding, which are said once."""
+    first, *others = [finding["caveats"] for finding in findings] or [[]]
+    return [caveat for caveat in first if others and all(caveat in other for other in others)]
+
+
+def _darkest(corruptions: Mapping[str, Any]) -> float:
+    """The loss that gets the map's darkest shade. It has a floor, so that small losses stay pale."""
+    cells = (cell for row in corruptions.get("rows", ()) for cell in (row, *row["groups"]))
+    return max([0.5, *(cell["drop"]["value"] for cell in cells if cell["drop"]["count"])])
 
 
 def _worst_first(rows: Sequence[Mapping[str, Any]], by: str = "value") -> list[Mapping[str, Any]]:
@@ -73,8 +94,10 @@ def _scatter(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
     ticks = [step * 10**power for power in range(10) for step in steps if 0 < math.log10(step) + power - start < span]
     if len(ticks) < 2:
         ticks = [max(1, round(10 ** min(logs))), round(10 ** max(logs))]
+    points = [((log - start) / span, row) for log, row in zip(logs, rows, strict=True)]
     return {
-        "points": [((log - start) / span, row) for log, row in zip(logs, rows, strict=True)],
+        "points": points,
+        "lowest": min(points, key=lambda point: point[1]["accuracy"]["value"]),
         "ticks": [((math.log10(tick) - start) / span, tick) for tick in ticks],
     }
 

@@ -4,7 +4,10 @@ from typing import Any, NamedTuple
 
 
 class Remedy(NamedTuple):
-    """`arguments` are in LightningCLI's form. The text ``$name`` stands for that value of the finding."""
+    """`arguments` are in LightningCLI's form. The text ``$name`` stands for that value of the finding.
+
+    A ``scheduler`` is only for a run that had none.
+    """
 
     method: str
     why: str
@@ -25,8 +28,18 @@ REMEDIES = {
         "It penalises the worst confusions, and Balanced Softmax undoes the class imbalance.",
         {"weight": 2.0, "frequency_offset": 0.01, "criterion": _BALANCED_SOFTMAX},
     ),
-    # The settings above trade the common classes for the rare, which costs accuracy where none is rare.
-    "class_without_tail": Remedy("CAR", "It penalises the worst confusions.", {"criterion": _BALANCED_SOFTMAX}),
+    # Where no class is rare, the weak one is hard: its errors are spread out, which the spectral norm forgives.
+    "class_without_tail": Remedy(
+        "CAR",
+        "It penalises all the mistakes of whichever class is doing worst.",
+        {
+            "norm": "worst_class",
+            "weight": 0.5,
+            "frequency_offset": 1.0,
+            "criterion": _BALANCED_SOFTMAX,
+            "scheduler": _make("lightning_robust.schedules.CosineDecay"),
+        },
+    ),
     "group": Remedy("GroupDRO", "It shifts the loss towards whichever group is doing worst.", {}),
     "intersection": Remedy(
         "GroupDRO", "It shifts the loss towards the worst pair of group and class.", {"by": "group_and_label"}

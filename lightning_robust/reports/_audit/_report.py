@@ -92,7 +92,7 @@ class AuditReport:
             if not math.isnan(figure["value"]):
                 yield _summary_line(metric, figure)
         if "rows" in (attacks := figures["attacks"]):
-            yield f"  Attack: {budget_text(attacks['rows'][-1]['budget'])} in {figures['settings']['attack']}"
+            yield f"  Attack: {budget_text(attacks['rows'][-1]['budget'])}, by {figures['settings']['attack']}"
         if "epsilon" in (privacy := figures["privacy"]):
             caveat = "" if privacy["guarantee_holds"] else ", but the guarantee does not hold"
             yield f"  {'Privacy ε':<26}{epsilon_text(privacy['epsilon']):>8}  at δ = {privacy['delta']:g}{caveat}"

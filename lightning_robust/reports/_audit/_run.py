@@ -197,9 +197,10 @@ def _describe_settings(settings: Settings) -> dict[str, Any]:
 
 def _notes(samples: Samples, tallies: Tallies, summary: Mapping[str, Any], is_pixels: bool) -> Iterator[str]:
     # Findings are about one model, and one that is evenly bad has none.
-    change = summary["accuracy"].get("difference")
-    if change is not None and change["high"] < 0:
-        yield f"Accuracy is clearly below the baseline’s: {figure_text(change, 'signed')} points."
+    for metric in ("accuracy", "worst_class_accuracy", "worst_group_accuracy"):
+        if (change := summary[metric].get("difference")) is not None and change["high"] < 0:
+            subject = metric.replace("_", " ").capitalize()
+            yield f"{subject} is clearly below the baseline’s: {figure_text(change, 'signed')} points."
     if samples.loaders > 1:
         yield f"The split has {samples.loaders} dataloaders, and the first was audited."
     if tallies.non_finite:

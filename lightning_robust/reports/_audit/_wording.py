@@ -24,8 +24,11 @@ def value_text(value: float, unit: str) -> str:
         return UNDEFINED
     sign = "+" if unit.startswith("signed") and value else ""
     if "ratio" in unit:
-        return f"{1000 * value:{sign}z.{3 if abs(value) < 1e-3 else 1}f}".replace("-", "−")
-    return f"{100 * value:{sign}z.1f}".replace("-", "−")
+        # TDI spans orders of magnitude, so it keeps three digits.
+        decimals = min(6, max(0, -1 - math.floor(math.log10(abs(value))))) if value else 0
+        return f"{1000 * value:{sign or 'z'}.{decimals}f}".replace("-", "−")
+    # A limit just below zero keeps its sign, which decides whether a difference is clear.
+    return f"{100 * value:{sign or 'z'}.1f}".replace("-", "−")
 
 
 def figure_text(figure: Mapping[str, Any], unit: str) -> str:
