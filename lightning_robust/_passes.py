@@ -37,6 +37,9 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for module, training in modes:
+            # Through `train`, in which layers undo what they did on entering eval mode, such as merging an adapter.
+            if module.training != training:
+                module.train(training)
             module.training = training
 
 

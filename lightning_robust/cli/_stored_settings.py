@@ -52,13 +52,13 @@ def with_stored_settings(options: Sequence[str], *, resumes: bool = False) -> tu
     checkpoint = read_checkpoint(str(path))
     record = read_record(checkpoint)
     arguments = {key: value for key, value in checkpoint.get("hyper_parameters", {}).items() if key[0] != "_"}
-    stored = [f"--model={json.dumps({'class_path': record['class_path'], 'init_args': arguments})}"]
+    stored = [f"--model={_as_flag({'class_path': record['class_path'], 'init_args': arguments})}"]
     # Another DataModule must not inherit the stored one's source.
     if DATA_SETTINGS_KEY in checkpoint and not _names_a_class(given.get("data")):
-        stored.append(f"--data={json.dumps(checkpoint[DATA_SETTINGS_KEY])}")
+        stored.append(f"--data={_as_flag(checkpoint[DATA_SETTINGS_KEY])}")
     trainer = checkpoint.get(_TRAINER_SETTINGS_KEY, {})
     if resumes and (kept := {name: trainer[name] for name in _TRAINING_OPTIONS if trainer.get(name) is not None}):
-        stored.append(f"--trainer={json.dumps(kept)}")
+        stored.append(f"--trainer={_as_flag(kept)}")
     return [*stored, *options], {**record, "arguments": arguments, "trainer": trainer}
 
 
@@ -88,3 +88,8 @@ def _given_sections(options: Sequence[str]) -> dict[str, Any]:
 
 def _names_a_class(section: Any) -> bool:
     return isinstance(section, str) or (isinstance(section, Mapping) and "class_path" in section)
+
+
+def _as_flag(settings: Mapping[str, Any]) -> str:
+    # The parser reads this as YAML, which does not join JSON's escapes for emoji and rarer CJK characters.
+    return json.dumps(settings, ensure_ascii=False)

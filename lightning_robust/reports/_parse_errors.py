@@ -39,6 +39,8 @@ def plain_cause(message: str) -> str:
         causes = [cause for cause in causes if "dot import path" not in cause]
     causes = [re.sub(r'^Parser key "[\w.]+": ', "", cause) for cause in causes]
     text = re.sub(r"Expected a dot import path string: (\w+)", _unknown_class, "\n".join(causes)) or message
+    if "Expected a <class 'str'>" in text:
+        text += "\nPut text in quotes if YAML would read it as something else, such as 2020, yes or no."
     keys = [key for key in re.findall(r'Parser key "([\w.]+)"', message) if key != "value"]
     return f"{'.'.join(dict.fromkeys(keys))}: {text}" if keys else text
 

@@ -216,3 +216,10 @@ def test_a_checkpoint_of_a_pretrained_network_needs_no_download(downloads):
     fit("--ckpt_path", path, epochs=2)
     assert main(["test", *QUIET, "--ckpt_path", path, "--trainer.limit_test_batches=1"]) == 0
     assert downloads == ["test_resnet"]
+
+
+def test_stored_settings_keep_any_file_name():
+    Path("📊 é.csv").write_text("a,y\n" + "".join(f"{row},{row // 20}\n" for row in range(40)))
+    table = ["--data=SourceDataModule", "--data.source=Table", "--data.source.path=📊 é.csv", "--data.source.target=y"]
+    assert main(["predict", "--ckpt_path", fit("--model=ERM", *table)]) == 0
+    assert "📊 é.csv:" in Path("predictions.csv").read_text(encoding="utf-8")

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from lightning_robust import ERM
+from lightning_robust._passes import evaluation_mode
 from lightning_robust.models import build_model, find_head, find_layer, forward_with_features
 from tests.support import loader, network, quiet_trainer
 
@@ -57,3 +58,16 @@ def test_missing_layers_and_options_are_named():
         build_model("mlp", (4,), 2, width=3)
     with pytest.raises(RuntimeError, match="built once the data is known"):
         ERM("mlp")(torch.rand(1, 4))
+
+
+def test_layers_are_told_when_an_evaluation_pass_ends():
+    class Merging(torch.nn.Identity):
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    model = torch.nn.Sequential(Merging(), torch.nn.Sequential(Merging()).eval())
+    with evaluation_mode(model):
+        assert model[0].is_merged
+    assert (model[0].is_merged, model[1][0].is_merged) == (False, True)
+    assert [layer.training for layer in model.modules()] == [True, True, False, False]
