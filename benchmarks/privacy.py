@@ -1,5 +1,6 @@
 """A private step against a plain one and against Opacus, in time and in memory."""
 
+import gc
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import chdir
@@ -70,6 +71,8 @@ def _against_others(network: str, size: int, steps: int, rounds: int, device: to
 def _peak_megabytes(module: LightningModule, data: DataLoader, device: torch.device) -> float:
     """The most memory that torch's allocator lends during one step, which needs no fresh process."""
     trainer = Trainer(accelerator=device.type, devices=1, max_steps=1, barebones=True)
+    # Tensors of an earlier fit that were freed during this one would be subtracted from its peak.
+    gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -89,26 +89,34 @@ class PoissonFeed:
         if has_hooks or not records.is_plain or getattr(unpack, "__func__", None) is not Classifier.unpack_batch:
             _refuse_coupling(records, deliver, module.device)
         example = deliver(records.read([0, 0]))
+        try:
+            deliver(records.read([]))
+        except (RuntimeError, ValueError, IndexError, ZeroDivisionError):
+            # A hook as ordinary as `x.view(len(x), -1)` fails without rows.
+            self.loader.stand_in = records.read([0])
         self._label_axes = example.target.ndim
         return example.select(slice(0))
 
     def start_step(self) -> None:
         self._parts_seen.clear()
 
-    def admit(self, batch: Batch) -> None:
-        """Refuse `batch` unless it is the latest draw, row for row, from a share that this step has not used."""
+    def admit(self, batch: Batch) -> Batch:
+        """The drawn records. `batch` must be the latest draw, row for row, from a share that this step has not used."""
         draw = self.loader.claim()
         if draw is None or draw.part in self._parts_seen:
             raise ValueError(
                 "This batch is not a fresh Poisson draw, so no ε would hold for it. Let `Trainer.fit` feed the "
                 "module, and keep `accumulate_grad_batches` fixed."
             )
+        if draw.size == 0 and self.loader.stand_in is not None:
+            batch = batch.select(slice(0))
         if len(batch.target) != draw.size or batch.target.ndim != self._label_axes:
             raise ValueError(
                 "A hook added, dropped or mixed records after they were drawn, so clipping cannot bound a record's "
                 "influence. Keep one row and one label per record."
             )
         self._parts_seen.add(draw.part)
+        return batch
 
 
 def _refuse_settings(trainer: Any) -> None:

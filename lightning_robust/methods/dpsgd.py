@@ -41,7 +41,8 @@ class DPSGD(RobustModule):
         noise_multiplier: σ of the whole mechanism. Adaptive clipping pays for its count out of this.
         target_delta: δ. By default min(1e-5, 10^−⌈log₁₀ N⌉) for N records.
         clipping: The clipping rule; `BoundedAdaptiveClipping()` by default.
-        max_physical_batch_size: The most records in one pass. It limits memory and changes no result.
+        max_physical_batch_size: The most records in one pass; 1,024 on a CPU unless set. It limits memory and
+            changes no result.
         sample_rate: q. By default batch size × ranks × accumulation / N.
         batch_norm: Replace BatchNorm with GroupNorm, or freeze its statistics. ``auto`` freezes them with
             `pretrained` or `freeze_backbone`.
@@ -72,6 +73,12 @@ class DPSGD(RobustModule):
                 "A penalty is one number for a whole batch, so it couples records and cannot be clipped by record. "
                 "Leave out `penalties`; the optimizer's weight decay is safe."
             )
+        for name in ("training_loss", "objective", "task_loss", "sample_losses"):
+            if getattr(type(self), name) is not getattr(RobustModule, name):
+                raise TypeError(
+                    f"{type(self).__name__} overrides `{name}`, which a private step never calls. Pass the loss of "
+                    "each record as `criterion`."
+                )
         if clipping is not None and not isinstance(clipping, Clipping):
             raise TypeError(f"`clipping` is a {type(clipping).__name__}. Pass a rule such as ConstantClipping(1.0).")
         self.target_epsilon = _optional(number, "target_epsilon", target_epsilon, above=0)
@@ -88,6 +95,7 @@ class DPSGD(RobustModule):
         self.ledger = Ledger()
         self._feed: Any = None
         self._sum: ClippedSum | None = None
+        self._statement_path: Path | None = None
 
     @property
     def epsilon(self) -> float:
@@ -118,8 +126,7 @@ class DPSGD(RobustModule):
         if self.insecure_seed is None:
             # Under a known seed, one more record would visibly shift the dropout masks of the others.
             self._randomness.seed_torch(self.device)
-        records = self.unpack_batch(batch)
-        self._feed.admit(records)
+        records = self._feed.admit(self.unpack_batch(batch))
         norms = self._sum.add(records.inputs, records.target, at_a_time=self.max_physical_batch_size)
         if isinstance(self.clipping, BoundedAdaptiveClipping):
             self._sum.flat[-1] += self.clipping.count(norms)
@@ -202,6 +209,9 @@ class DPSGD(RobustModule):
         refuse_minimum_beyond(self.trainer, allowed)
         self._mechanism = Mechanism(sampler.sample_rate, noise, sampler.records, self.insecure_seed is None)
         self._steps_allowed, self._budget_ends_fit, self._sum = allowed, allowed < steps, None
+        folder = self.trainer.log_dir
+        if self.global_rank == 0 and folder is not None and "://" not in folder and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self._statement_path = Path(folder) / STATEMENT_FILE
         if allowed < 1:
             self._stop()
 
@@ -215,17 +225,19 @@ class DPSGD(RobustModule):
         self._save_statement()
 
     def teardown(self, stage: str) -> None:
-        self._feed = self._sum = None
+        self._feed = self._sum = self._statement_path = None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         # Weight averaging saves the state of its own copy of the module, whose ledger is stale.
         checkpoint["state_dict"].update(self.ledger.state_dict(prefix="ledger."))
         checkpoint[RECORD_KEY]["privacy_statement"] = self.privacy_statement()
+        # If the run dies within this epoch, the file must not state less than a checkpoint beside it has spent.
+        self._save_statement()
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy must carry neither the training data nor a sum that has no noise yet.
-        return {**super().__getstate__(), "_feed": None, "_sum": None}
+        return {**super().__getstate__(), "_feed": None, "_sum": None, "_statement_path": None}
 
     def _planned_steps(self) -> Phase:
         """The most that the fit now running will still do."""
@@ -241,9 +253,8 @@ class DPSGD(RobustModule):
             warnings.warn(f"The privacy budget ε = {self.target_epsilon:g} is spent, so training stops.", stacklevel=2)
 
     def _save_statement(self) -> None:
-        folder = self.trainer.log_dir
-        if self.global_rank == 0 and folder is not None and "://" not in folder and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
-            write_json(Path(folder) / STATEMENT_FILE, self.privacy_statement())
+        if self._statement_path is not None:
+            write_json(self._statement_path, self.privacy_statement())
 
 
 def _optional(check: Any, name: str, value: Any, **limits: float) -> Any:

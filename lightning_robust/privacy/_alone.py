@@ -37,15 +37,20 @@ def gradients_alone(
         return criterion(logits.to(torch.promote_types(logits.dtype, torch.float32)), label[None]).sum()
 
     def functional_loss(wanted: dict[str, Tensor], record: Tensor, label: Tensor) -> Tensor:
-        return loss(functional_call(model, wanted, (record[None].clone(),)), label)
+        return loss(functional_call(model, detached | wanted, (record[None].clone(),)), label)
+
+    detached = {name: value.detach() for name, value in model.named_parameters() if value.requires_grad}
 
     # `functional_call` cannot put the weights back into a layer that is registered under two names.
     if len(list(model.modules())) == len(list(model.named_modules(remove_duplicate=False))):
-        vectorised = torch.vmap(torch.func.grad(functional_loss), in_dims=(None, 0, 0), randomness="different")
+        vectorised = torch.vmap(torch.func.grad_and_value(functional_loss), (None, 0, 0), randomness="different")
         try:
             # torch warns of each operation for which it falls back to a loop of its own.
-            with warnings.catch_warnings(action="ignore"), torch.no_grad():
-                return vectorised({name: value.detach() for name, value in parameters.items()}, inputs, target)
+            with warnings.catch_warnings(action="ignore"):
+                rows, losses = vectorised({name: detached[name] for name in parameters}, inputs, target)
+            # Otherwise the network also holds a weight in a list or a closure, and that use would get no gradient.
+            if not losses.requires_grad:
+                return rows
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, NotImplementedError):

@@ -18,6 +18,8 @@ from lightning_robust.privacy._trace import Trace
 _CROSS_ENTROPY = CrossEntropyLoss()
 # The general route holds at most this many gradient entries at a time: 1 GB in fp32.
 _GENERAL_ELEMENTS = 2**28
+# Book-keeping holds every layer's input and output gradient at once, and a CPU is no quicker on more records.
+_RECORDS_ON_CPU = 1024
 
 
 def clipped_gradients(
@@ -86,7 +88,8 @@ class ClippedSum:
         if target.device.type == "cpu" and target.ndim == 1 and not target.is_floating_point():
             indices_in_range("label", target, max(2, plan.outputs))
         general = sum(self.parameters[name].numel() for name in plan.general)
-        size = min(at_a_time or len(inputs), max(1, _GENERAL_ELEMENTS // max(1, general)))
+        at_a_time = at_a_time or (_RECORDS_ON_CPU if self._device.type == "cpu" else len(inputs))
+        size = min(at_a_time, max(1, _GENERAL_ELEMENTS // max(1, general)))
         # Anomaly detection would raise on a record whose gradient is NaN.
         with torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
             parts = zip(inputs.detach().split(size), target.split(size), strict=True)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_robust._passes import evaluation_mode, forked_rng, seed_generators
-from lightning_robust.losses._base import LossFunction, per_sample_losses
+from lightning_robust.losses._base import CrossEntropyLoss, LossFunction, per_sample_losses
 from lightning_robust.privacy._alone import losses_in_turn
 from lightning_robust.privacy._rules import Arguments, Rule
 from lightning_robust.privacy._trace import Layout, Trace
@@ -46,13 +46,17 @@ def plan_for(
     if key not in plans:
         if len(plans) >= _PLANS_PER_NETWORK:
             plans.clear()
+        dtype = next(iter(parameters.values())).dtype
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            with torch.no_grad(), evaluation_mode(model):
+                model(_made_up(inputs, dtype))
         _refuse_layers(model)
         with forked_rng(inputs.device), torch.autocast(inputs.device.type, enabled=False):
             seed_generators(0, inputs.device)
             with _without_zero_weights(model), kept_buffers(model, criterion, refuse_changes=True):
-                like = next(iter(parameters.values()))
-                probe = _made_up(inputs, like.dtype)
-                logits = _check_network(model, probe, _made_up(inputs, like.dtype))
+                probe, others = _made_up(inputs, dtype), _made_up(inputs, dtype)
+                _refuse_absorbing(model, probe)
+                logits = _check_network(model, probe, others)
                 _check_criterion(criterion, logits, target)
                 plans[key] = _attribute(model, parameters, probe, logits.shape[-1])
     return plans[key]
@@ -96,6 +100,28 @@ def _refuse_layers(model: nn.Module) -> None:
             raise ValueError(f"{where} rewrites the rows that records look up, without noise. Set `max_norm=None`.")
         if hasattr(layer, "_orig_mod") or layer._compiled_call_impl is not None:
             raise ValueError(f"{where} is compiled, which hides its calls from clipping. Leave out `torch.compile`.")
+
+
+@torch.no_grad()
+def _refuse_absorbing(model: nn.Module, probe: Tensor) -> None:
+    """A pass may rewrite weights, as a max-norm constraint does, but not with values that come from its records."""
+    saved = {name: weight.clone() for name, weight in model.named_parameters()}
+    outcomes = []
+    for inputs in (probe.clone(), torch.ones_like(probe)):
+        seed_generators(0, inputs.device)
+        with kept_buffers(model, refuse_changes=True):
+            model(inputs)
+        changed = {name: weight for name, weight in model.named_parameters() if not torch.equal(weight, saved[name])}
+        outcomes.append({name: weight.clone() for name, weight in changed.items()})
+        for name, weight in changed.items():
+            weight.data = saved[name].clone()
+    first, second = outcomes
+    for name in first | second:
+        if not _agree(first.get(name, saved[name]), second.get(name, saved[name]), 0):
+            raise ValueError(
+                f"A training pass writes to the parameter `{name}`, which would absorb private records without "
+                "noise. Let the optimizer alone change it, or keep that layer in eval mode."
+            )
 
 
 @contextmanager
@@ -156,6 +182,8 @@ def _check_network(model: nn.Module, probe: Tensor, others: Tensor) -> Tensor:
 def _check_criterion(criterion: LossFunction, like: Tensor, target: Tensor) -> None:
     if isinstance(criterion, nn.Module) and any(weight.requires_grad for weight in criterion.parameters()):
         raise ValueError("The criterion has trainable parameters, which are not clipped. Move them into the network.")
+    if type(criterion) is CrossEntropyLoss and (like.ndim < 2 or like.shape[1] < 2):
+        raise ValueError("The network returns one logit per record. Give it one per class, also for two classes.")
     dtype = torch.promote_types(like.dtype, torch.float32)
     logits = torch.randn(8, *like.shape[1:], dtype=dtype, device=like.device, requires_grad=True)
     if target.is_floating_point():

@@ -45,12 +45,15 @@ class Randomness:
     def add_noise(self, values: Tensor, deviation: Tensor | float) -> None:
         """Add Gaussian noise to a flat fp32 or fp64 tensor, in place, by the Box–Muller transform."""
         word = torch.int64 if values.dtype == torch.float64 else torch.int32
+        step = 2.0 ** (1 - 8 * word.itemsize)
+        # The smallest word would end the tails at 6.7 σ. A fraction of a step changes nothing but the small words.
+        fraction = step * float(self.at().uniform(1))
         # Blocks stay in a CPU's cache; an accelerator prefers few, large calls.
         for index, block in enumerate(values.split(_BLOCK if values.device.type == "cpu" else 128 * _BLOCK)):
             half = (len(block) + 1) // 2
             words = self.at(index).words(2 * half, word).to(values.device, values.dtype, non_blocking=True)
-            radius, angle = words.mul_(2.0 ** (1 - 8 * word.itemsize)).chunk(2)
-            radius.abs_().clamp_(min=2.0 ** (-8 * word.itemsize)).log_().mul_(-2 * deviation**2).sqrt_()
+            radius, angle = words.mul_(step).chunk(2)
+            radius.abs_().add_(fraction).log_().mul_(-2 * deviation**2).sqrt_()
             angle.mul_(math.pi)
             block[:half].addcmul_(radius, angle.cos())
             block[half:].addcmul_(radius[: len(block) - half], angle.sin_()[: len(block) - half])

@@ -2,14 +2,16 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import (
     BatchSampler,
+    ConcatDataset,
     DataLoader,
     Dataset,
     DistributedSampler,
@@ -38,14 +40,11 @@ class Records(Dataset):
 
     def __init__(self, loader: Any) -> None:
         _refuse_loader(loader)
-        self.dataset, self.collate = loader.dataset, loader.collate_fn
-        self.rows = _sampled_rows(loader)
-        while type(self.dataset) is Subset:
-            self.dataset, self.rows = self.dataset.dataset, torch.as_tensor(self.dataset.indices)[self.rows].long()
-            self.rows = self.rows % max(1, len(self.dataset))
+        self.dataset, self.rows = _under_subsets(loader.dataset, _sampled_rows(loader))
+        self.collate = loader.collate_fn
         if len(self.rows) == 0:
             raise ValueError("The dataloader is empty. Give it at least one sample.")
-        if len(self.rows.unique()) < len(self.rows):
+        if _has_repeats(self.dataset, self.rows):
             raise ValueError("The training data lists a record twice, which doubles its influence. Drop the repeats.")
         self._stacks = self.collate is default_collate or _is_own(self.collate)
         self._reads_batches = self._stacks and _is_own(type(self.dataset)) and hasattr(self.dataset, "__getitems__")
@@ -67,7 +66,7 @@ class Records(Dataset):
     def read(self, indices: Sequence[int]) -> Any:
         """A batch in the loader's own format, which has no rows if there are no `indices`."""
         if not indices:
-            return _without_rows(self.read([0]))
+            return _map_rows(_without_rows, self.read([0]))
         rows = self.rows[list(indices)]
         if self._reads_batches:
             return self.collate(self.dataset.__getitems__(rows.tolist()))
@@ -76,7 +75,7 @@ class Records(Dataset):
         samples = self.samples(indices)
         if self._stacks:
             return self.collate(samples)
-        return tree_map(_join, *(self.collate([sample]) for sample in samples), is_leaf=_is_column)
+        return _map_rows(_join, *(self.collate([sample]) for sample in samples))
 
     def samples(self, indices: Sequence[int]) -> list[Any]:
         return [self.dataset[row] for row in self.rows[list(indices)].tolist()]
@@ -126,7 +125,11 @@ class PoissonSampler:
 
 class PoissonLoader:
     """Yields Poisson batches in the format of `loader`, with its workers. It is no DataLoader, so that Lightning
-    does not swap its sampler."""
+    does not swap its sampler.
+
+    Attributes:
+        stand_in: If set, what is yielded for an empty draw. Whoever claims that draw must discard its rows.
+    """
 
     def __init__(
         self,
@@ -163,6 +166,7 @@ class PoissonLoader:
         )
         self._device = device
         self._latest: Draw | None = None
+        self.stand_in: Any = None
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -172,7 +176,7 @@ class PoissonLoader:
             self._latest = draw
             # For augmentation in a batch-transfer hook.
             self.sampler.randomness.at(self.sampler.epoch, position, self.sampler.rank).seed_everything(self._device)
-            yield batch
+            yield batch if draw.size or self.stand_in is None else copy.deepcopy(self.stand_in)
 
     def claim(self) -> Draw | None:
         """The draw behind the latest batch, once."""
@@ -193,8 +197,8 @@ def _refuse_loader(loader: Any) -> None:
 
 def _sampled_rows(loader: Any) -> Tensor:
     sampler, size = loader.batch_sampler.sampler, len(loader.dataset)
-    if type(sampler) is SubsetRandomSampler:
-        return torch.as_tensor(sampler.indices, dtype=torch.long) % max(1, size)
+    if type(sampler) in (SubsetRandomSampler, list, range):
+        return torch.as_tensor(getattr(sampler, "indices", sampler), dtype=torch.long) % max(1, size)
     if type(sampler) is DistributedSampler:
         covers_all = len(sampler.dataset) == size  # type: ignore[arg-type]
     else:
@@ -208,29 +212,67 @@ def _sampled_rows(loader: Any) -> Tensor:
     return torch.arange(size)
 
 
+def _under_subsets(dataset: Any, rows: Tensor) -> tuple[Any, Tensor]:
+    while type(dataset) is Subset:
+        dataset, rows = dataset.dataset, torch.as_tensor(dataset.indices)[rows].long() % max(1, len(dataset.dataset))
+    return dataset, rows
+
+
+def _has_repeats(dataset: Any, rows: Tensor) -> bool:
+    """Whether two of the `rows` lead to one row of one dataset, through any `Subset` and `ConcatDataset`."""
+    pending, found = [(dataset, rows)], defaultdict(list)
+    while pending:
+        dataset, rows = _under_subsets(*pending.pop())
+        if type(dataset) is ConcatDataset:
+            for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
+                start = end - len(part)  # type: ignore[arg-type]
+                pending.append((part, rows[(start <= rows) & (rows < end)] - start))
+        else:
+            found[id(dataset)].append(rows)
+    return any(len(rows.unique()) < len(rows) for rows in map(torch.cat, found.values()))
+
+
 def _is_own(code: Any) -> bool:
     return hasattr(code, "__name__") and getattr(code, "__module__", "").startswith(_OWN_DATA)
 
 
 def _is_column(value: Any) -> bool:
     """Whether `value` is a list with a plain item per record, such as file names."""
-    return isinstance(value, list | tuple) and not any(isinstance(leaf, Tensor) for leaf in tree_flatten(value)[0])
+    return isinstance(value, list | tuple) and not _holds_tensors(value)
+
+
+def _holds_tensors(value: Any) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
+
+
+def _map_rows(function: Callable[..., Any], *batches: Any) -> Any:
+    """Apply `function` to each tensor and column of batches that are alike, also inside a UserDict or a dataclass."""
+
+    def visit(*parts: Any) -> Any:
+        if isinstance(parts[0], Tensor) or _is_column(parts[0]):
+            return function(*parts)
+        if not _holds_tensors(getattr(parts[0], "__dict__", None)):
+            return parts[0]
+        batch = copy.copy(parts[0])
+        vars(batch).update(_map_rows(function, *map(vars, parts)))
+        return batch
+
+    return tree_map(visit, *batches, is_leaf=_is_column)
 
 
 def _join(*parts: Any) -> Any:
     if not isinstance(parts[0], Tensor):
-        return [item for part in parts for item in part] if _is_column(parts[0]) else parts[0]
+        return [item for part in parts for item in part]
     if parts[0].ndim == 0 or len({part.shape for part in parts}) > 1:
         raise ValueError(
-            "`collate_fn` gives records different shapes, and padding to a batch's longest record would couple "
-            "them. Pad every record to one fixed size."
+            "`collate_fn` must give each tensor one row per record, of a shape that is the same for all records: "
+            "padding to a batch's longest would couple them. Pad every record to one fixed size."
         )
     return torch.cat(parts)
 
 
-def _without_rows(batch: Any) -> Any:
-    batch = tree_map(lambda value: value[:0] if _is_column(value) else value, batch, is_leaf=_is_column)
-    return tree_map_only(Tensor, lambda rows: rows[:0].clone(), batch)
+def _without_rows(rows: Any) -> Any:
+    return rows[:0].clone() if isinstance(rows, Tensor) else rows[:0]
 
 
 def _as_is(value: Any) -> Any:

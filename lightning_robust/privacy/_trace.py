@@ -25,6 +25,16 @@ _READS_VALUES = {
     *(getattr(Tensor, name) for name in ("item", "tolist", "numpy", "equal", "allclose", "nonzero")),
     *(torch.equal, torch.allclose, torch.nonzero),
 }
+# For each function that sorts, the place of `dim` among its arguments.
+_SORTS = {
+    getattr(owner, name): place
+    for owner in (torch, Tensor)
+    for name, place in (("sort", 1), ("argsort", 1), ("topk", 2))
+}
+_PICKS_ROWS = {
+    *(getattr(owner, name) for owner in (torch, Tensor) for name in ("msort", "unique", "argwhere", "masked_select")),
+    torch.randperm,
+}
 
 
 class Trace(TorchFunctionMode):
@@ -45,6 +55,7 @@ class Trace(TorchFunctionMode):
         # The tensors are kept so that their ids are not reused.
         self._known = {id(parameter): (name, parameter) for name, parameter in parameters.items()}
         self._anchor = torch.zeros((), requires_grad=True)
+        self._rows_are_in_order = True
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -63,6 +74,8 @@ class Trace(TorchFunctionMode):
         elif func in _READS_VALUES:
             # Python now holds a value of the batch, so one record may decide the path of the others.
             self.unsound.update(self.parameters)
+        elif _may_move_rows(func, args, kwargs):
+            self._rows_are_in_order = False
         return result
 
     def backward(self, outputs: Tensor, grads: Tensor, *, retain_graph: bool = False) -> None:
@@ -93,7 +106,7 @@ class Trace(TorchFunctionMode):
         output = func(*values[:positional], **keywords)
         output = output.clone() if output._is_view() else output
         shape = (*call["input"].shape[:-1], output.shape[-1]) if is_folded else tuple(output.shape)
-        if shape[0] % self.records or output.numel() == 0:
+        if shape[0] % self.records or output.numel() == 0 or not self._rows_are_in_order:
             self.unsound.update(names.values())
         else:
             for name in names.values():
@@ -128,6 +141,17 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grads: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         return grads, None
+
+
+def _may_move_rows(func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Whether rows may now be arranged by their values, such as by length. Made-up records need not show that."""
+    if func in _SORTS:
+        values, place = args[0] if args else kwargs["input"], _SORTS[func]
+        return (args[place] if len(args) > place else kwargs.get("dim", -1)) in (0, -values.ndim)
+    if func is Tensor.__getitem__:
+        index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+        return isinstance(index, Tensor) and index.dtype == torch.bool
+    return func in _PICKS_ROWS or (func is torch.where and len(args) + len(kwargs) == 1)
 
 
 def _versions(call: Arguments) -> list[int]:

@@ -6,6 +6,7 @@ import math
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -19,6 +20,7 @@ from lightning_robust._checks import one_of
 from lightning_robust._files import replacing, write_json
 from lightning_robust.methods import DPSGD
 from lightning_robust.methods._arguments import NotPlainError, describe
+from lightning_robust.methods._checkpoint import DATA_SETTINGS_KEY
 from lightning_robust.methods.dpsgd import STATEMENT_FILE
 from lightning_robust.privacy._accounting import Phase, renyi_curve, renyi_to_epsilon
 from lightning_robust.privacy._randomness import Randomness
@@ -87,10 +89,9 @@ def private_search(
                 f"{folder} holds a search already, and another would spend ε again. Choose a new `output_dir`."
             )
         folder.mkdir(parents=True, exist_ok=True)
+    data = read_spec(data, "data")
     with _quiet(), isolate_rng(), tempfile.TemporaryDirectory() as scratch:
-        runs = _Runs(
-            read_spec(method, "model"), build(read_spec(data, "data"), LightningDataModule), trainer or {}, scratch
-        )
+        runs = _Runs(read_spec(method, "model"), build(data, LightningDataModule), trainer or {}, scratch)
         # Every candidate is checked first: a refusal later on would tell what had been drawn.
         plans, deltas = zip(*(runs.rehearse(choice, monitor) for choice in choices), strict=True)
         if len(set(deltas)) > 1:
@@ -111,7 +112,7 @@ def private_search(
     epsilon = renyi_to_epsilon(curve, deltas[0]) if module is None else module.epsilon
     result = SearchResult(module=module, candidate=candidate, score=score, epsilon=epsilon, delta=deltas[0])
     if folder is not None:
-        _save(result, folder, {"mean_runs": mean_runs, "distribution": distribution, "monitor": monitor})
+        _save(result, folder, data, {"mean_runs": mean_runs, "distribution": distribution, "monitor": monitor})
     return result
 
 
@@ -193,10 +194,14 @@ def _expand(candidates: Any) -> list[dict[str, Any]]:
     return [dict(candidate) for candidate in candidates]
 
 
-def _save(result: SearchResult, folder: Path, settings: Mapping[str, Any]) -> None:
+def _save(result: SearchResult, folder: Path, data: Any, settings: Mapping[str, Any]) -> None:
     if result.module is not None:
         with replacing(folder / "best.ckpt") as draft:
             result.module.trainer.save_checkpoint(draft, weights_only=True)
+            if isinstance(data, Mapping):
+                # With these, the command line needs only the checkpoint. They must load without pickle.
+                with suppress(NotPlainError):
+                    torch.save(torch.load(draft, weights_only=True) | {DATA_SETTINGS_KEY: describe(data)}, draft)
         write_json(folder / STATEMENT_FILE, result.module.privacy_statement())
     try:
         candidate = describe(result.candidate)

@@ -108,6 +108,13 @@ def test_noise_is_normal_and_independent(randomness, dtype):
             assert torch.stack([series[:-lag], series[lag:]]).corrcoef()[0, 1].abs() < 0.02
 
 
+def test_the_noise_is_not_cut_off_at_the_smallest_word(monkeypatch):
+    monkeypatch.setattr(Randomness, "words", lambda _, count, dtype=torch.int64: torch.zeros(count, dtype=dtype))
+    values = torch.zeros(2)
+    Randomness().add_noise(values, 1.0)
+    assert 11 < values.norm() < math.inf
+
+
 @pytest.mark.parametrize("randomness", SECRET_AND_SEEDED)
 def test_poisson_samples_take_each_record_independently(randomness):
     taken = torch.zeros(3000, 20)

@@ -188,6 +188,60 @@ def test_a_pass_that_departs_from_the_plan_takes_the_general_route():
     assert_equals_the_loop(Custom(forward, head=linear()), torch.randn(5, 4), general=None)
 
 
+def by_length(inputs):
+    return inputs.ne(0).sum(1).argsort(descending=True, stable=True)
+
+
+def padded_last(inputs):
+    rows, is_full = torch.arange(len(inputs)), inputs.ne(0).all(1)
+    return torch.cat([rows[is_full], rows[~is_full]])
+
+
+@pytest.mark.parametrize("arrange", [by_length, padded_last])
+def test_rows_that_only_real_records_put_out_of_order(arrange):
+    def forward(self, inputs):
+        hidden, order = self.before(inputs), arrange(inputs)
+        return self.after(hidden[order].tanh())[order.argsort()]
+
+    model = Custom(forward, before=linear(), after=linear())
+    assert_equals_the_loop(model, torch.randn(4, 4).tril(), general=["after.weight"])
+
+
+def test_sorting_within_a_record_keeps_the_fast_path():
+    assert_equals_the_loop(Custom(lambda m, x: m.a(x.topk(4).values.sort(1).values), a=linear()), torch.randn(5, 4))
+
+
+def test_a_weight_that_is_also_held_in_a_list():
+    model = Custom(lambda m, x: (x @ m.held[0]).tanh() @ m.weight, weight=torch.randn(4, 4))
+    model.held = [model.weight]
+    assert_equals_the_loop(model, torch.randn(5, 4), general=["weight"])
+
+
+def test_a_packed_lstm_over_padded_tokens():
+    def forward(self, tokens):
+        packed = nn.utils.rnn.pack_padded_sequence(self.table(tokens), tokens.ne(0).sum(1), True, False)
+        return self.lstm(packed)[1][0][-1]
+
+    model = Custom(forward, table=nn.Embedding(9, 4, padding_idx=0), lstm=nn.LSTM(4, 2, bias=False))
+    tokens = torch.randint(1, 9, (5, 6)).tril()
+    assert_equals_the_loop(model, tokens, general=["lstm.weight_ih_l0", "lstm.weight_hh_l0"])
+
+
+def test_lazy_layers_are_built():
+    sums, _ = clipped_gradients(nn.LazyLinear(2), torch.rand(3, 4), torch.arange(3) % 2, ConstantClipping())
+    assert sums["weight"].shape == (2, 4)
+
+
+def test_a_large_batch_is_taken_in_parts_unless_a_limit_is_given():
+    model, sizes = linear(), []
+    inputs, target = torch.randn(1500, 4), torch.arange(1500) % 4
+    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    parts, whole = (_gradients.ClippedSum(model, ConstantClipping()) for _ in range(2))
+    assert_close(parts.add(inputs, target), whole.add(inputs, target, at_a_time=2000))
+    assert_close(parts.flat, whole.flat, rtol=1e-4, atol=1e-4)
+    assert sizes[-3:] == [1024, 476, 1500]
+
+
 def test_a_frozen_backbone_is_neither_differentiated_nor_kept(monkeypatch):
     model = network()
     model[1].requires_grad_(False)
@@ -291,9 +345,26 @@ def test_networks_that_couple_records_are_refused(forward):
         clipped_gradients(Custom(forward, a=linear()), torch.rand(5, 4), torch.arange(5) % 2, RULES[0])
 
 
+def keep_a_mean(self, inputs):
+    self.mean.data.lerp_(inputs.mean(0), 0.01)
+    return inputs
+
+
+def test_a_max_norm_constraint_may_rewrite_its_weight():
+    def forward(self, inputs):
+        self.a.weight.data = self.a.weight.data.clamp(-0.1, 0.1)
+        return self.a(inputs)
+
+    model = Custom(forward, a=linear())
+    clipped_gradients(model, torch.randn(5, 4), torch.arange(5) % 2, RULES[0])
+    assert model.a.weight.abs().max() <= 0.1
+
+
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
+        (lambda: Custom(keep_a_mean, mean=torch.zeros(6, 4)).requires_grad_(False), "writes to the parameter"),
+        (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4), eps=9.0), "changes the buffer"),
         (lambda: nn.BatchNorm1d(6), "replace_batch_norm"),
         (lambda: nn.InstanceNorm1d(6, track_running_stats=True), "absorb private records"),
         (lambda: nn.Embedding(5, 3, max_norm=1.0), "max_norm"),
@@ -337,6 +408,11 @@ def test_criteria_that_cannot_be_clipped_by_record_are_refused(criterion, messag
 def test_a_label_out_of_range_is_named():
     with pytest.raises(ValueError, match="out of range for 3 classes"):
         clipped_gradients(network(), torch.rand(2, 16), torch.tensor([0, 3]), RULES[0])
+
+
+def test_a_single_logit_is_named():
+    with pytest.raises(ValueError, match="one per class"):
+        clipped_gradients(nn.Linear(4, 1), torch.rand(2, 4), torch.tensor([0, 1]), RULES[0])
 
 
 def test_timm_batch_norm_keeps_its_activation():

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_robust import DPSGD
+from lightning_robust.cli import main
 from lightning_robust.data import LongTailedDataModule
 from lightning_robust.privacy import BoundedAdaptiveClipping, compute_epsilon, search_epsilon
 from lightning_robust.privacy._search import RunCount
@@ -120,6 +122,26 @@ def test_only_noisy_figures_are_logged_and_the_statement_is_saved():
     assert statement == record["privacy_statement"] == module.privacy_statement()
     assert statement["guarantee_holds"]
     assert (statement["steps"], statement["sample_rate"]) == (trainer.global_step, 64 / len(data.train_set))
+
+
+def test_the_statement_of_a_run_that_dies_covers_its_last_checkpoint():
+    class Crash(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            if trainer.global_step == 12:
+                raise MemoryError
+
+    checkpoints = ModelCheckpoint(".", every_n_train_steps=11)
+    with pytest.raises(MemoryError):
+        fit(private(), max_epochs=2, callbacks=[checkpoints, Crash()], enable_checkpointing=True)
+    assert json.loads(Path("privacy_statement.json").read_text())["steps"] == 11
+
+
+def test_the_command_line_tests_a_searchs_winner_from_its_checkpoint_alone(monkeypatch, capsys):
+    monkeypatch.setattr(RunCount, "draw", lambda *_: 1)
+    model = ["--model=DPSGD", "--model.model=linear", "--model.noise_multiplier=2", "--data=DemographicDataModule"]
+    assert not main(["search", *model, '--candidates={"learning_rate": [0.1]}', '--trainer={"max_steps": 2}'])
+    assert not main(["test", "--ckpt_path=runs/search/best.ckpt"])
+    assert "test/worst_group_accuracy" in capsys.readouterr().out
 
 
 def search(runs, monkeypatch, candidates, method=None, **options):

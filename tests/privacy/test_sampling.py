@@ -1,5 +1,6 @@
 """Poisson batches from the user's own data, or a refusal."""
 
+from collections import UserDict
 from functools import partial
 
 import pytest
@@ -32,7 +33,9 @@ def test_an_ordinary_loader_is_poisson_sampled_at_the_accounted_rate():
     assert module.epsilon == compute_epsilon(sample_rate=1 / 8, noise_multiplier=1, steps=120, delta=1e-5)
 
 
-@pytest.mark.parametrize("collate", [None, lambda samples: D.default_collate(samples)])
+@pytest.mark.parametrize(
+    "collate", [None, lambda samples: D.default_collate(samples), lambda samples: UserDict(D.default_collate(samples))]
+)
 def test_an_empty_draw_of_dict_batches_is_a_counted_step_of_noise(collate):
     records = [{"image": inputs, "label": label, "name": "a.png"} for inputs, label, _ in numbered(20).dataset]
     module = private(sample_rate=0.02, insecure_seed=0)
@@ -51,6 +54,11 @@ def test_a_subset_sampler_workers_and_a_limit_on_batches():
     assert len(batches) == 6
     assert all(40 <= record < 60 for batch in batches for record in batch)
     assert module.ledger.phases == [(0.4, 1.0, 4)]
+
+
+def test_joined_subsets_and_a_list_as_sampler():
+    joined = D.Subset(RECORDS, [5, 6]) + D.Subset(RECORDS, [1, 2, 5])
+    assert drawn(fit(private(), D.DataLoader(joined, 4, sampler=[0, 1, 3]))) == [[5, 6, 2]]
 
 
 def test_the_trainer_serves_ordinary_batches_to_the_next_module():
@@ -93,6 +101,7 @@ class Hooked(LightningDataModule):
         (lambda: D.DataLoader(RECORDS, 8, sampler=D.RandomSampler(RECORDS, True)), "how often records come"),
         (lambda: D.DataLoader(RECORDS, 8, sampler=D.RandomSampler(range(9))), "how often records come"),
         (lambda: D.DataLoader(D.Subset(RECORDS, [0, 1, 63, -1]), 2), "lists a record twice"),
+        (lambda: D.DataLoader(RECORDS + D.Subset(RECORDS, [7]), 8), "lists a record twice"),
         (lambda: numbered(collate_fn=lambda samples: mix(D.default_collate(samples))), "couples records"),
         (lambda: Hooked(mix), "couples records"),
         (lambda: Hooked(lambda batch: [torch.cat([column, column]) for column in batch]), "not as one row"),
@@ -121,6 +130,13 @@ def test_a_hook_that_treats_each_record_alone_is_accepted():
     assert module.ledger.steps == 8
 
 
+def test_a_hook_that_fails_without_rows_still_takes_empty_steps():
+    module = private(torch.nn.Linear(16, 3), noise_multiplier=0, sample_rate=1e-6, insecure_seed=0, num_classes=3)
+    watch = fit(module, Hooked(lambda batch: [batch[0].view(len(batch[0]), -1), *batch[1:]]), max_steps=3)
+    assert module.ledger.steps == 3
+    assert not torch.stack(watch.gradients).any()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -141,9 +157,15 @@ def test_class_counts_must_be_given_as_public_ones():
     assert fit(private(criterion=BalancedSoftmaxLoss([3, 2, 1]))).trainer.global_step == 8
 
 
+class OwnLoss(DPSGD):
+    def training_loss(self, batch):
+        return self(batch.inputs).sum()
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (partial(OwnLoss, noise_multiplier=1), "as `criterion`"),
         (DPSGD, "needs a privacy budget"),
         (partial(private, penalties=[Penalty()]), "couples records"),
         (partial(private, target_epsilon=0), "target_epsilon"),

@@ -10,7 +10,7 @@ model:
       init_args: {lower_bound: 0.1}
     optimizer:
       class_path: torch.optim.SGD
-      init_args: {lr: 2.0, weight_decay: 0}
+      init_args: {lr: 2.0}
 data:
   class_path: DemographicDataModule
   init_args:
