@@ -12,6 +12,7 @@ from lightning_robust import reports
 from lightning_robust.cli._saved_models import open_model, with_stored_data
 from lightning_robust.reports._audit._configs import SETTINGS_ATTRIBUTE
 from lightning_robust.reports._specs import build
+from lightning_robust.reports._subject import DIFFERENT_ENCODINGS
 
 DESCRIBED = {"data": LightningDataModule}
 
@@ -78,10 +79,7 @@ def audit(
     )
     if state := saved.data_state(datamodule):
         if other is not None and other.data_state(datamodule) not in (None, state):
-            raise ValueError(
-                "The two models were trained on data that was encoded differently, so one set of inputs cannot "
-                "serve both. Audit each alone, or train both with the same data settings."
-            )
+            raise ValueError(DIFFERENT_ENCODINGS)
         datamodule.load_state_dict(state)
     report = reports.audit(
         saved.module.to(place),

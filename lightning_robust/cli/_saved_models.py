@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 
-from lightning_robust.cli._stored_settings import with_stored_settings
+from lightning_robust.cli._stored_settings import with_checkpoint_last, with_stored_settings
 from lightning_robust.facts import DataFacts
 from lightning_robust.methods import ERM, RobustModule
 from lightning_robust.methods._checkpoint import RECORD_KEY, read_checkpoint
@@ -44,10 +44,10 @@ def with_stored_data(options: Sequence[str]) -> list[str]:
     except ValueError as error:
         # Plain weights store no settings, and come with a --model, which may be in a config file.
         if any(option.startswith(("--model", "--config", "-c")) for option in options):
-            return list(options)
+            return with_checkpoint_last(options)
         raise ValueError(f"{error} {_OTHER_WEIGHTS}") from error
     stored = extended[: len(extended) - len(options)]
-    return [*(option for option in stored if option.startswith("--data=")), *options]
+    return [*(option for option in stored if option.startswith("--data=")), *with_checkpoint_last(options)]
 
 
 def open_model(

@@ -1,7 +1,7 @@
 """The model to audit or export, behind one interface whatever its kind."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -10,8 +10,14 @@ from torch import Tensor, nn
 
 from lightning_robust.batch import Batch, unpack_batch
 from lightning_robust.methods import RobustModule
+from lightning_robust.methods._same_data import encodes_inputs
 from lightning_robust.models._build import UnbuiltNetwork
 from lightning_robust.models._head import find_head, recording_inputs
+
+DIFFERENT_ENCODINGS = (
+    "The two models were trained on data that was encoded differently, so one set of inputs cannot serve both. "
+    "Audit each alone, or train both with the same data settings."
+)
 
 
 class Subject(nn.Module):
@@ -97,6 +103,16 @@ class Subject(nn.Module):
         if not self.is_private:
             return {"skipped": "The model carries no privacy statement: it is not a DPSGD module or checkpoint."}
         return dict(self.module.privacy_statement())
+
+
+def restore_encoders(subjects: Sequence[Subject], datamodule: Any) -> None:
+    """Have `datamodule` prepare inputs as in training, rather than fit a table's encoders afresh."""
+    states = [state for subject in subjects if (state := getattr(subject.module, "_source_state", None))]
+    states = [state for state in states if state["source"]] if encodes_inputs(datamodule) else []
+    if any(state["source"] != states[0]["source"] for state in states):
+        raise ValueError(DIFFERENT_ENCODINGS)
+    if states:
+        datamodule.load_state_dict(states[0])
 
 
 def predictions(logits: Tensor) -> Tensor:

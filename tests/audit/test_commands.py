@@ -12,7 +12,9 @@ from torch import nn
 from lightning_robust import DPSGD, ERM, RobustModule
 from lightning_robust.cli import main
 from lightning_robust.data import DemographicDataModule
+from lightning_robust.data.sources import Table
 from lightning_robust.models import build_model
+from lightning_robust.reports import export
 from lightning_robust.reports._audit import AuditReport
 from lightning_robust.reports._audit._configs import ConfigWriter
 from lightning_robust.reports._audit._findings import Finding
@@ -100,6 +102,8 @@ def test_a_checkpoint_is_enough_and_thresholds_set_the_exit_status(capsys):
     path = fit("--model=ERM", "--data=LongTailedDataModule", "--data.imbalance_ratio=20")
     command = ["audit", "--ckpt_path", path, "--quick", "--max_samples=60", "--data.batch_size=30"]
     assert main([*command, "--thresholds", "accuracy >= 0"]) == 0
+    Path("saved.yaml").write_text("ckpt_path: null")
+    assert main([*command, *CLEAN, "--output_dir=other", "-c", "saved.yaml"]) == 0
     counts = [row["training_count"] for row in figures()["classes"]["rows"]]
     assert counts[0] // counts[-1] >= 20 and len(figures()["corruptions"]["rows"]) == 6
     gates = ["--thresholds", "accuracy.difference >= 0", "--thresholds+", "worst_group_accuracy ≥ 0.99"]
@@ -122,7 +126,15 @@ def test_a_table_is_encoded_as_it_was_in_training():
     write(10_000)
     assert main(["audit", "--ckpt_path", path]) == 0
     assert figures()["summary"]["tdi"]["value"] < before / 10
+    module, data = RobustModule.load_from_checkpoint(path), DemographicDataModule(source=Table(**source["init_args"]))
+    assert run(module, data).summary["tdi"]["value"] < before / 10
+    other = ERM()
+    quiet_trainer(max_steps=1).fit(other, DemographicDataModule(source=Table(**source["init_args"])))
+    with pytest.raises(ValueError, match="encoded differently"):
+        run(module, data, baseline=other)
     Path("table.csv").unlink()
+    export(module, "plain", datamodule=DemographicDataModule(source=Table(**source["init_args"])), onnx=False)
+    assert json.loads(Path("plain/model.json").read_text())["input"]["columns"][0]["mean"] < 200
     assert main(["export", "--ckpt_path", path, "--onnx=false"]) == 0
     assert json.loads(Path("runs/export/model.json").read_text())["input"]["columns"][0]["mean"] < 200
 

@@ -33,7 +33,7 @@ from lightning_robust.reports._audit._tallies import Tallies
 from lightning_robust.reports._audit._thresholds import read_thresholds
 from lightning_robust.reports._audit._wording import figure_text
 from lightning_robust.reports._runs import DEFAULT_EPOCHS
-from lightning_robust.reports._subject import Subject
+from lightning_robust.reports._subject import Subject, restore_encoders
 
 FORMAT_VERSION = 1
 
@@ -100,6 +100,7 @@ def audit(
     subjects = [Subject(model), *([] if baseline is None else [Subject(baseline, "baseline")])]
     epochs = whole_number("epochs", subjects[0].epochs or DEFAULT_EPOCHS if epochs is None else epochs)
     one_of("split", split, ("test", "val"))
+    restore_encoders(subjects, datamodule)
     folder = Path(output_dir)
     folder.mkdir(parents=True, exist_ok=True)
 

@@ -17,7 +17,7 @@ TOLERANCE = 1e-3
 def require_onnx() -> None:
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if find_spec(name) is None]:
         raise ImportError(
-            f"ONNX export needs {', '.join(missing)}. Run `pip install onnx onnxruntime onnxscript`, or turn `onnx` off."
+            f"ONNX needs {', '.join(missing)}. Run `pip install onnx onnxruntime onnxscript`, or turn `onnx` off."
         )
 
 

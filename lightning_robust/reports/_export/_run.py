@@ -19,7 +19,7 @@ from lightning_robust.methods._discovery import declared_facts
 from lightning_robust.reports._export._graphs import TOLERANCE, largest_error, require_onnx, save_onnx, save_program
 from lightning_robust.reports._export._inputs import describe_inputs
 from lightning_robust.reports._export._script import NoScriptError, build_from, network_script
-from lightning_robust.reports._subject import Subject
+from lightning_robust.reports._subject import Subject, restore_encoders
 
 FORMAT_VERSION = 1
 _FILES = ("weights.pt", "network.py", "model.pt2", "model.onnx", "model.onnx.data")
@@ -54,6 +54,7 @@ def export(
         require_onnx()
     subject = Subject(model)
     datamodule = datamodule or getattr(getattr(model, "_trainer", None), "datamodule", None)
+    restore_encoders([subject], datamodule)
     facts = {**declared_facts(datamodule, private=True), **subject.facts}
     if (shape := facts.get("input_shape") if input_shape is None else input_shape) is None:
         raise ValueError("The shape of a sample is not known. Pass `input_shape`, such as [3, 224, 224].")
