@@ -37,7 +37,7 @@ class RobustModule(Classifier):
 
     Args:
         model: An nn.Module that returns logits, which is trained in place; or ``linear``, ``mlp``, ``cnn``,
-            ``resnet32`` or a timm name, built to fit the data. ``auto`` picks ``cnn`` or ``mlp``.
+            ``strided_cnn``, ``resnet32`` or a timm name, built to fit the data. ``auto`` picks ``cnn`` or ``mlp``.
         criterion: Maps logits and labels to one loss per sample. Cross-entropy by default.
         penalties: Terms added to the loss.
         optimizer: Makes the optimizer from the trainable parameters. AdamW by default.

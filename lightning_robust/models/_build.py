@@ -50,7 +50,7 @@ def build_model(
     download: bool = True,
     **options: Any,
 ) -> nn.Module:
-    """Build ``linear``, ``mlp``, ``cnn``, ``resnet32`` or a timm network for samples of `input_shape`.
+    """Build ``linear``, ``mlp``, ``cnn``, ``strided_cnn``, ``resnet32`` or a timm network for `input_shape`.
 
     ``auto`` is ``cnn`` for images of at least 16 pixels and ``mlp`` otherwise. See :class:`TimmClassifier`
     for `pretrained`, `download` and the options of timm networks.

@@ -4,6 +4,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -93,6 +94,26 @@ def cnn(
     return nn.Sequential(OrderedDict(layers, head=nn.Linear(hidden, num_classes)))
 
 
+def strided_cnn(
+    input_shape: Sequence[int], num_classes: int, *, activation: str = "tanh", mean: float = 0.5, std: float = 0.5
+) -> nn.Module:
+    """A CNN for private training, where every weight takes noise: 31,018 of them on 28×28 grey images."""
+    depth, *sides = _image_shape("strided_cnn", input_shape)
+    sides = [math.ceil(side / 4) for side in sides]
+    padding = 0 if min(sides) >= 5 else 1
+    flat = 32 * math.prod(side - 2 + 2 * padding for side in sides)
+    pool = nn.MaxPool2d(2, ceil_mode=True)
+    layers = OrderedDict(
+        centre=_standardiser(mean, std),
+        block1=nn.Sequential(nn.Conv2d(depth, 16, 5, stride=2, padding=2), pool, _activation(activation)),
+        block2=nn.Sequential(nn.Conv2d(16, 32, 3, padding=padding), _activation(activation)),
+        hidden=nn.Sequential(nn.Flatten(), nn.Linear(flat, 32), _activation(activation)),
+        head=nn.Linear(32, num_classes),
+    )
+    # Pooling on a CPU is much quicker in this layout.
+    return nn.Sequential(layers).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
 def resnet32(input_shape: Sequence[int], num_classes: int) -> nn.Module:
     depth = _image_shape("resnet32", input_shape)[0]
     stem = nn.Sequential(nn.Conv2d(depth, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU())
@@ -111,6 +132,7 @@ BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     "linear": linear,
     "mlp": mlp,
     "cnn": cnn,
+    "strided_cnn": strided_cnn,
     "resnet32": resnet32,
 }
 

@@ -15,6 +15,7 @@ TINY_VIT, TINY_SWIN = {"depth": 1}, {"depths": (1, 1, 1, 1), "embed_dim": 24}
     ("name", "options"),
     [
         *((name, {}) for name in ("auto", "linear", "mlp", "cnn", "resnet32", "resnet10t", "test_efficientnet")),
+        ("strided_cnn", {}),
         ("test_convnext", {}),
         ("vit_tiny_patch16_224", TINY_VIT),
         ("vit_small_patch16_dinov3", TINY_VIT),
