@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_robust._checks import number, whole_number
@@ -30,7 +30,8 @@ class DriftEvaluation(EvaluationCallback):
         covariance: The nuisance's Σ over the inputs. `embedding_drift` is the last layer's mean squared movement
             under draws from it; `inside_drift` and `outside_drift` are TDI for probes inside and outside the span
             of its low-rank part. Without it, `embedding_drift` uses TDI's probes and the other two are NaN.
-        layers: Names of layers whose outputs to follow. By default the head's input.
+        layers: Names of layers whose outputs to follow. By default the head's input, or the output of a
+            module without linear layers.
         noise_std: The standard deviation of TDI's probes, whose norm the directional ones share.
         seed: Decides the probes.
     """
@@ -117,7 +118,10 @@ class DriftEvaluation(EvaluationCallback):
         head = getattr(module, "head", None)
         # A method keeps its network in `model`, and may hold linear layers of its own beside it.
         network = module.get_submodule("model") if hasattr(module, "facts") else module
-        with recording_inputs(find_head(network, head if isinstance(head, str) else None)) as seen:
+        head = head if isinstance(head, str) else None
+        if head is None and not any(isinstance(layer, nn.Linear) for layer in network.modules()):
+            return [first_tensor(module(inputs))]
+        with recording_inputs(find_head(network, head)) as seen:
             output = module(inputs)
         # A linear model's head reads the inputs themselves, which say nothing about the model.
         return [seen[-1] if seen and seen[-1].data_ptr() != inputs.data_ptr() else first_tensor(output)]

@@ -1,15 +1,12 @@
 """``lightning-robust compare``."""
 
-import sys
 from pathlib import Path
 from typing import Any, Literal
 
 from lightning.pytorch import LightningDataModule
-from rich.console import Console
 
 from lightning_robust import reports
-from lightning_robust._files import printable
-from lightning_robust.reports._comparison_tables import terminal_table
+from lightning_robust.cli._outcome import print_outcome
 
 DESCRIBED = {"data": LightningDataModule}
 
@@ -59,9 +56,4 @@ def compare(
         tuning_seeds=tuning_seeds,
         seeded_data_arguments=seeded_data_arguments or (),
     )
-    if comparison.runs:
-        Console().print(terminal_table(comparison))
-        print(f"Tables and plots are in {printable(str(output_dir))}")
-    for failure in comparison.failures:
-        print(printable("error: {method}, seed {seed}: {error}".format(**failure)), file=sys.stderr)
-    return 1 if comparison.failures else 0
+    return print_outcome(comparison, output_dir)

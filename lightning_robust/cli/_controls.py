@@ -1,15 +1,12 @@
 """``lightning-robust controls``."""
 
-import sys
 from pathlib import Path
 from typing import Any, Literal
 
 from lightning.pytorch import LightningDataModule, LightningModule
-from rich.console import Console
 
 from lightning_robust import reports
-from lightning_robust._files import printable
-from lightning_robust.reports._comparison_tables import terminal_table
+from lightning_robust.cli._outcome import print_outcome
 
 DESCRIBED = {"model": LightningModule, "data": LightningDataModule}
 
@@ -53,8 +50,4 @@ def controls(
         output_dir=output_dir,
         stage=stage,
     )
-    Console().print(terminal_table(report.comparison))
-    print(f"{report}\nTables and plots are in {printable(str(output_dir))}")
-    for failure in report.comparison.failures:
-        print(printable("error: {method}, seed {seed}: {error}".format(**failure)), file=sys.stderr)
-    return 1 if report.comparison.failures else 0
+    return print_outcome(report.comparison, output_dir, summary=str(report))

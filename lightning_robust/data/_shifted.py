@@ -62,6 +62,11 @@ class ShiftedDataModule(SourceDataModule):
             raise TypeError(f"`shift` is a {type(shift).__name__}. Pass a callable that maps a batch to a batch.")
         if train_on_shifted and (shifted_path is not None or not labelled):
             raise ValueError("`train_on_shifted` needs the second domain's labels. For unlabelled data use CORAL.")
+        if train_on_shifted and self._own_augmentation is not None and self._eval_transform is not None:
+            raise ValueError(
+                "With `train_on_shifted`, your `augmentation` would run on top of `eval_transform`. Leave one out, "
+                "and resize in the source or normalise in the network."
+            )
         self.shift = shift if given else LightingShift()
         self.shifted_source = None if shifted_source is None else check_source("shifted_source", shifted_source)
         self.shifted_path, self.labelled, self.train_on_shifted = shifted_path, labelled, train_on_shifted

@@ -3,11 +3,14 @@
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader
 
 from lightning_robust._distributed import rank, world_size
 from lightning_robust.methods._discovery import _is_indexed, _repeatable
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 def extra_loader(trainer: Trainer, name: str, needed_for: str) -> Any:
@@ -21,7 +24,19 @@ def extra_loader(trainer: Trainer, name: str, needed_for: str) -> Any:
     return loader
 
 
-def own_share(loader: Any, seed: int) -> Any:
+def has_transfer_hooks(module: LightningModule) -> bool:
+    """Whether the module or its DataModule may change a batch between the loader and the step."""
+    owners = module, getattr(module.trainer, "datamodule", None)
+    return any(is_overridden(hook, owner) for owner in owners for hook in _TRANSFER_HOOKS)
+
+
+def through_transfer_hooks(module: LightningModule, batch: Any) -> Any:
+    """`batch` as Lightning would hand it to a training step."""
+    batch = module._on_before_batch_transfer(module.trainer.precision_plugin.convert_input(batch))
+    return module.trainer.strategy.batch_to_device(batch)
+
+
+def own_share(loader: Any, seed: int, *, batch_size: int | None = None) -> Any:
     """This rank's part of `loader`'s samples in a seeded order, read without disturbing `loader` itself."""
     if not _is_indexed(loader):
         return _repeatable(loader)
@@ -29,7 +44,7 @@ def own_share(loader: Any, seed: int) -> Any:
     order = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))]
     return DataLoader(
         loader.dataset,
-        loader.batch_size or 64,
+        batch_size or loader.batch_size or 64,
         sampler=order[rank() :: world_size()].tolist(),
         num_workers=loader.num_workers,
         collate_fn=loader.collate_fn,

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from lightning_robust._passes import frozen_statistics
 from lightning_robust.batch import Batch, unpack_inputs
 from lightning_robust.methods._discovery import _is_indexed
-from lightning_robust.methods._side_data import sampled_rows
+from lightning_robust.methods._side_data import sampled_rows, through_transfer_hooks
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.penalties._base import Step
 from lightning_robust.penalties._domains import CoralPenalty, trained_features
@@ -66,7 +66,9 @@ class CORAL(RobustModule):
         rows, dataset = sampled_rows(loader), loader.dataset
         drawn = [int(rows[index]) for index in torch.randint(len(rows), (count,)).tolist()]
         samples = dataset.__getitems__(drawn) if hasattr(dataset, "__getitems__") else [dataset[row] for row in drawn]
-        inputs = unpack_inputs(loader.collate_fn(samples)).to(self.device)
+        batch = through_transfer_hooks(self, loader.collate_fn(samples))
+        is_overridden = type(self).unpack_batch is not RobustModule.unpack_batch
+        inputs = self.unpack_batch(batch).inputs if is_overridden else unpack_inputs(batch)
         with frozen_statistics(self.model), self.alignment.watch(self.model) as head_inputs:
             logits = self.model(inputs.to(self.dtype) if inputs.is_floating_point() else inputs)
         return trained_features(head_inputs, logits)

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_robust.batch import Batch
+from lightning_robust.methods._warm_up import warn_if_still_warming_up
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.penalties._domains import InvariancePenalty
 
@@ -28,3 +29,7 @@ class IRMv1(RobustModule):
 
     def training_loss(self, batch: Batch) -> Tensor:
         return self.objective(self.model, batch)
+
+    def on_train_end(self) -> None:
+        if (penalty := self.penalties[-1]).weight:
+            warn_if_still_warming_up(self, penalty.warmup)

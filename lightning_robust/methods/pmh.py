@@ -15,10 +15,11 @@ from lightning_robust._checks import one_of, whole_number
 from lightning_robust._distributed import broadcast_from_first_rank
 from lightning_robust._passes import evaluation_mode
 from lightning_robust.batch import Batch
-from lightning_robust.methods._checkpoint import RECORD_KEY
+from lightning_robust.methods._checkpoint import RECORD_KEY, read_record
 from lightning_robust.methods._internals import loader_source
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
-from lightning_robust.methods._side_data import extra_loader, own_share
+from lightning_robust.methods._side_data import extra_loader, has_transfer_hooks, own_share, through_transfer_hooks
+from lightning_robust.methods._warm_up import warn_if_still_warming_up
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.models._activations import changing_output, recording_outputs
 from lightning_robust.nuisance import Covariance, Estimator
@@ -97,6 +98,7 @@ class PMH(RobustModule):
             broadcast=broadcast,
         )
         follows_network = isinstance(covariance, nuisance.AttackEstimator) or inject_at is not None
+        self._may_refresh, self._lost_estimator = refresh_every != 0, False
         refresh_every = int(follows_network) if refresh_every is None else refresh_every
         self.refresh_every = whole_number("refresh_every", refresh_every, at_least=0)
         self.water_filling = water_filling
@@ -123,6 +125,11 @@ class PMH(RobustModule):
             return self.objective(self.model, batch, task_loss=matched_loss)
 
     def on_fit_start(self) -> None:
+        if self._lost_estimator:
+            raise ValueError(
+                "This run estimates Σ again on a schedule, and a checkpoint cannot hold its estimator. Pass it again, "
+                "as load_from_checkpoint(path, covariance=...), or keep the stored Σ with `refresh_every=0`."
+            )
         # By now any checkpoint is restored and the network is on its device.
         self.matching.prepare(self.model, self.facts, head=self.head)
         if not self._is_estimated:
@@ -138,8 +145,19 @@ class PMH(RobustModule):
                 self._settle_covariance()
         super().on_train_epoch_start()
 
+    def on_train_end(self) -> None:
+        if self.matching.weight and self.control != "augmentation":
+            warn_if_still_warming_up(self, self.matching.warmup)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        was_refreshed = read_record(checkpoint).get("refreshes_covariance", False)
+        self._lost_estimator = was_refreshed and self._may_refresh and self._estimator is None
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
+        refreshes = self._estimator is not None and self.refresh_every > 0
+        checkpoint[RECORD_KEY]["refreshes_covariance"] = refreshes or self._lost_estimator
         # Σ is in the state dict, so loading needs neither the object nor the file that it came from.
         checkpoint[RECORD_KEY]["objects"].pop("covariance", None)
         if self._estimator is None:
@@ -175,19 +193,30 @@ class PMH(RobustModule):
 
     def _estimate(self, estimator: Estimator) -> Covariance:
         name, shifted = type(estimator).__name__, None
-        if estimator.reads == "domains":
-            shifted = self._unpacked(extra_loader(self.trainer, "shifted_dataloader", name))
         if estimator.reads == "pairs":
             data = own_share(extra_loader(self.trainer, "paired_dataloader", name), self._run_seed)
+            if has_transfer_hooks(self):
+                warnings.warn(
+                    "Pairs do not pass through the batch transfer hooks. Make sure that `paired_dataloader()` yields "
+                    "inputs on the scale on which the network gets them.",
+                    stacklevel=2,
+                )
         else:
-            data = self._training_data()
+            # Crops and flips of one domain alone would pass for a shift, and one that differs by class.
+            data = self._training_data(plain=estimator.reads == "domains")
+        if estimator.reads == "domains":
+            shifted = self._unpacked(extra_loader(self.trainer, "shifted_dataloader", name))
         return estimator.estimate(data, shifted, model=self.model, encode=self._encode)
 
-    def _training_data(self) -> "_Unpacked":
-        return self._unpacked(loader_source(self.trainer, "fit").dataloader())
+    def _training_data(self, *, plain: bool = False) -> "_Unpacked":
+        loader = loader_source(self.trainer, "fit").dataloader()
+        make_plain = getattr(getattr(self.trainer, "datamodule", None), "plain_train_dataloader", None)
+        if plain and callable(make_plain):
+            return self._unpacked(make_plain(), batch_size=getattr(loader, "batch_size", None))
+        return self._unpacked(loader)
 
-    def _unpacked(self, loader: Any) -> "_Unpacked":
-        return _Unpacked(self, own_share(loader, self._run_seed + self.current_epoch))
+    def _unpacked(self, loader: Any, *, batch_size: int | None = None) -> "_Unpacked":
+        return _Unpacked(self, own_share(loader, self._run_seed + self.current_epoch, batch_size=batch_size))
 
     def _encode(self, inputs: Tensor) -> Tensor:
         inputs = inputs.to(self.device)
@@ -199,10 +228,12 @@ class PMH(RobustModule):
 
 
 class _Unpacked:
-    """A loader's batches as the module unpacks them, readable more than once."""
+    """A loader's batches as a training step would get them, readable more than once."""
 
     def __init__(self, module: PMH, loader: Any) -> None:
         self._module, self._loader = module, loader
 
     def __iter__(self) -> Iterator[Batch]:
-        return map(self._module.unpack_batch, self._loader)
+        module, is_hooked = self._module, has_transfer_hooks(self._module)
+        for batch in self._loader:
+            yield module.unpack_batch(through_transfer_hooks(module, batch) if is_hooked else batch)

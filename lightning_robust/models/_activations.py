@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_robust._passes import uncompiled
 from lightning_robust.models._head import find_layer
+from lightning_robust.models._recomputation import outside_checkpoints
 
 
 def first_tensor(output: Any) -> Tensor:
@@ -50,5 +51,6 @@ def changing_output(model: nn.Module, name: str, change: Callable[[Tensor], Tens
             raise TypeError(f"The layer {name!r} returns a {type(output).__name__}. Name one that returns a tensor.")
         return change(output)
 
-    with find_layer(model, name).register_forward_hook(replace, prepend=True), uncompiled():
+    layer = find_layer(model, name)
+    with layer.register_forward_hook(replace, prepend=True), outside_checkpoints([layer], repr(name)), uncompiled():
         yield

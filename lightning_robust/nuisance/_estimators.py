@@ -174,7 +174,7 @@ class AttackEstimator(LowRankEstimator):
     def _differences(self, reading: Reading) -> Iterator[Tensor]:
         if reading.model is None:
             raise ValueError("AttackEstimator needs a network to attack. Pass it as `model`.")
-        device = next(reading.model.parameters(), torch.empty(0)).device
+        weight = next(reading.model.parameters(), torch.empty(0))
         for inputs, target in reading.labelled(reading.data):
-            inputs = inputs.to(device)
-            yield reading.difference(inputs, self.attack(reading.model, inputs, target.to(device)))
+            inputs = inputs.to(weight.device, weight.dtype if inputs.is_floating_point() else inputs.dtype)
+            yield reading.difference(inputs, self.attack(reading.model, inputs, target.to(weight.device)))

@@ -43,17 +43,22 @@ class Probes:
 
     def basis(self) -> Iterator[Tensor]:
         """Probes whose outer products sum to Σ exactly."""
+        self.check_basis()
         deviations = self._covariance.variances.sqrt().expand(self._size)
         coordinates = deviations.nonzero()[:, 0]
         positions = math.prod(self._drawn_shape[1:]) // self._size
-        if (passes := positions * (self._covariance.rank + len(coordinates))) > _LARGEST_BASIS:
-            raise ValueError(
-                f"probes='all' would take {passes} passes, above the limit of {_LARGEST_BASIS}. "
-                "Set `probes` to a number."
-            )
         units = torch.arange(self._size, device=coordinates.device) == coordinates[:, None]
         for direction in (*self._covariance.factor.T, *(units * deviations)):
             for position in range(positions):
                 probe = direction.new_zeros(positions, self._size)
                 probe[position] = direction
                 yield probe.view(1, *self._drawn_shape[1:]).expand(self._shape)
+
+    def check_basis(self) -> None:
+        """Refuse a `basis` that would take too many passes."""
+        directions = self._covariance.rank + int(self._covariance.variances.expand(self._size).count_nonzero())
+        if (passes := directions * math.prod(self._drawn_shape[1:]) // self._size) > _LARGEST_BASIS:
+            raise ValueError(
+                f"probes='all' would take {passes} passes, above the limit of {_LARGEST_BASIS}. "
+                "Set `probes` to a number."
+            )

@@ -1,6 +1,8 @@
 """The matching penalty λ·E Tr(JᵀJ Σ)."""
 
 import math
+import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -11,17 +13,19 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust._passes import frozen_statistics
 from lightning_robust.facts import DataFacts
 from lightning_robust.models._activations import changing_output, first_tensor, recording_outputs
 from lightning_robust.models._head import find_head, find_layer, recording_inputs
+from lightning_robust.models._recomputation import outside_checkpoints
 from lightning_robust.nuisance import Covariance, IsotropicCovariance
 from lightning_robust.nuisance._probes import Probes
 from lightning_robust.nuisance._spectrum import warn_unless_good
 from lightning_robust.penalties._base import Penalty, Step
-from lightning_robust.penalties._replay import Replay
+from lightning_robust.penalties._replay import Replay, uses_batch_statistics
 
 
 @dataclass
@@ -30,6 +34,8 @@ class _Activations:
 
     layers: dict[str, Tensor]
     head_inputs: list[Tensor] = field(default_factory=list)
+    # For each call of the layer `inject_at`, how often the head had run by then.
+    earlier_head_calls: list[int] = field(default_factory=list)
 
 
 class MatchingPenalty(Penalty):
@@ -94,6 +100,7 @@ class MatchingPenalty(Penalty):
         self.layers = [layers] if isinstance(layers, str) else list(layers)
         self.broadcast = None if broadcast is None else one_of("broadcast", broadcast, ("independent", "shared"))
         self._head: str | None = None
+        self._has_differentiated = False
 
     def forward(
         self,
@@ -106,7 +113,7 @@ class MatchingPenalty(Penalty):
         """The weighted penalty, from passes of its own that leave BatchNorm's running statistics alone.
 
         Args:
-            encoder: Maps a batch to its features. Pass an nn.Module if it has BatchNorm, or to name layers.
+            encoder: Maps a batch to its features. To use BatchNorm or name layers, an nn.Module or its method.
             inputs: A batch, or a dict of keyword arguments if `inject_at` is set.
             task_loss: Turns the cap on.
             progress: The fraction of training done. Turns the warm-up on.
@@ -145,10 +152,19 @@ class MatchingPenalty(Penalty):
         site = self._injection_site(inputs, seen)
         probes = Probes(self.covariance, site.shape, self.broadcast)
         strength = self._strength(progress)
-        if strength == 0 or self.weight == 0:
+        if self.weight == 0:
             return torch.zeros((), device=site.device)
         if not (seen.head_inputs and seen.head_inputs[-1].requires_grad):
             head = None
+        if self.layers and torch.is_grad_enabled() and not any(seen.layers[n].requires_grad for n in self.layers):
+            warnings.warn(f"Nothing up to {self.layers} is trained, so matching there has no effect.", stacklevel=2)
+        if strength == 0:
+            if self.probes == "all":
+                probes.check_basis()
+            if self.exact and not self._has_differentiated:
+                with replay.replaying():
+                    self._changes(model, inputs, torch.zeros_like(site), self._features(seen, output, head), head)
+            return torch.zeros((), device=site.device)
         clean = self._features(seen, output, head)
         drift = torch.zeros((), device=site.device)
         for probe in probes.basis() if self.probes == "all" else probes.draws(int(self.probes)):
@@ -175,6 +191,7 @@ class MatchingPenalty(Penalty):
                 tangents = [forward_ad.unpack_dual(features).tangent for features in moved]
         except NotImplementedError as error:
             raise ValueError(f"A layer has no forward-mode derivative, so set `exact=False`. {error}") from error
+        self._has_differentiated = True
         return [torch.zeros_like(like) if t is None else t for t, like in zip(tangents, clean, strict=True)]
 
     def _features_with(
@@ -204,6 +221,13 @@ class MatchingPenalty(Penalty):
                 f"The layer {order[0]!r} runs before the nuisance enters at {self.inject_at!r}, so it would never "
                 "move. Name later `layers`."
             )
+        if self.inject_at is not None and self.layers == [self.inject_at] and not self.normalize:
+            raise ValueError(f"At {self.inject_at!r} the features move by the nuisance itself. Name later `layers`.")
+        if seen.head_inputs and seen.earlier_head_calls[:1] == [len(seen.head_inputs)]:
+            raise ValueError(
+                f"The nuisance enters at {self.inject_at!r}, after the head has read the features, so they would "
+                "never move. Set `inject_at` to an earlier layer."
+            )
         return site
 
     def _strength(self, progress: float | None) -> float:
@@ -214,7 +238,19 @@ class MatchingPenalty(Penalty):
     @contextmanager
     def _watching(self, model: nn.Module, device: torch.device, head: nn.Module | None) -> Iterator[Any]:
         replay = Replay(model, device)
-        with replay.recording(), self._recording(model, self._named_layers(), head) as seen:
+        followed = [find_layer(model, name) for name in self.layers] + ([] if head is None else [head])
+        with ExitStack() as hooks:
+            hooks.enter_context(replay.recording())
+            seen = hooks.enter_context(self._recording(model, self._named_layers(), head))
+            hooks.enter_context(outside_checkpoints(followed, "the features", reentrant_only=True))
+            if self.exact:
+                hooks.enter_context(outside_checkpoints(model.modules(), "a layer that `exact=True` differentiates"))
+            if self.inject_at is not None:
+                site = find_layer(model, self.inject_at)
+                hooks.enter_context(outside_checkpoints([site], repr(self.inject_at)))
+                hooks.enter_context(
+                    site.register_forward_hook(lambda *_: seen.earlier_head_calls.append(len(seen.head_inputs)))
+                )
             yield replay, seen
 
     @contextmanager
@@ -233,9 +269,26 @@ class MatchingPenalty(Penalty):
 
 
 class _Function(nn.Module):
+    """A callable as a module. A module's method, such as `forward_features`, brings that module's layers."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.forward = function
+        self._function = function
+        if isinstance(owner := getattr(function, "__self__", None), nn.Module):
+            self._modules.update(owner._modules)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        known, thread = set(self.modules()), threading.get_ident()
+
+        def refuse_hidden_statistics(layer: nn.Module, _: Any) -> None:
+            if uses_batch_statistics(layer) and layer not in known and threading.get_ident() == thread:
+                raise ValueError(
+                    "The encoder is a function that calls BatchNorm, whose statistics the two passes could not "
+                    "share. Pass an nn.Module that holds the layers, or one of its methods."
+                )
+
+        with register_module_forward_pre_hook(refuse_hidden_statistics):
+            return self._function(*args, **kwargs)
 
 
 def _call(model: nn.Module, inputs: Any) -> Any:

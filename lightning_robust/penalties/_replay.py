@@ -12,6 +12,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_robust._distributed import world_size
 from lightning_robust._passes import forked_rng, frozen_statistics, uncompiled
+from lightning_robust.models._recomputation import outside_checkpoints
+
+
+def uses_batch_statistics(layer: nn.Module) -> bool:
+    return isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None)
 
 
 class Replay:
@@ -29,11 +34,12 @@ class Replay:
         # Compiled code would skip the hooks, and draws its dropout masks another way.
         with uncompiled(), ExitStack() as hooks:
             for layer in self._model.modules():
-                if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
+                if uses_batch_statistics(layer):
                     self._norm_inputs[layer] = []
                     hooks.enter_context(
                         layer.register_forward_pre_hook(lambda norm, args: self._norm_inputs[norm].append(args[0]))
                     )
+            hooks.enter_context(outside_checkpoints(self._norm_inputs, "BatchNorm"))
             yield
 
     @contextmanager

@@ -16,7 +16,7 @@ from lightning_robust._files import printable, write_json, write_text
 from lightning_robust.methods._checkpoint import read_checkpoint
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.methods.pmh import PMH
-from lightning_robust.nuisance import Eigengap, IsotropicCovariance, eigengap, isotropic_control
+from lightning_robust.nuisance import Eigengap, IsotropicCovariance, IsotropicEstimator, eigengap, isotropic_control
 from lightning_robust.reports._compare import compare
 from lightning_robust.reports._comparison import Comparison, Estimate, direction
 from lightning_robust.reports._comparison_tables import format_estimate
@@ -109,13 +109,15 @@ def controls(
         tolerance: How close wrong-W must be to isotropic, in `metric`, to count as acting like it.
         candidates: Sets of PMH's arguments. The best on validation data is used by the matched arm and the controls.
         others: Further methods to put in the table, as for `compare`. They get the matched arm's network, criterion
-            and optimizer unless they name their own, and their candidates are chosen the same way.
+            and optimizer unless they name their own, or `model` is a function, which hides them. Their candidates
+            are chosen the same way.
         output_dir: Where runs, tables, plots and the verdict go.
         stage: Score on the ``test`` or the ``val`` set.
         progress: Report on standard error.
     """
     tolerance = number("tolerance", tolerance, above=0)
-    model, others, folder = read_spec(model, "model"), dict(others or {}), Path(output_dir)
+    model, folder = _network_by_keyword(read_spec(model, "model")), Path(output_dir)
+    others = {label: _network_by_keyword(other) for label, other in (others or {}).items()}
     if taken := sorted({"ERM", *_ARMS} & set(others)):
         raise ValueError(f"`others` has the label {taken[0]!r}, which is one of the arms. Give it another.")
     for arguments in candidates or [{}]:
@@ -187,8 +189,17 @@ def _check_matched(model: Any) -> None:
         isinstance(arg, nn.Module) for arg in (*model.args, model.keywords.get("model"))
     ):
         raise TypeError("Each run needs a new network. Name one, or pass a function that takes PMH's keywords.")
-    if module._estimator is None:
+    # The placeholder that stands until an estimate is made is isotropic too.
+    if module._estimator is None or isinstance(module._estimator, IsotropicEstimator):
         isotropic_control(module.covariance)
+
+
+def _network_by_keyword(spec: Any) -> Any:
+    """``partial(Method, "mlp")`` as ``partial(Method, model="mlp")``, in which form the network can be shared."""
+    if isinstance(spec, Mapping) and "model" in spec:
+        return {**spec, "model": _network_by_keyword(spec["model"])}
+    is_method = isinstance(spec, partial) and isinstance(spec.func, type) and issubclass(spec.func, RobustModule)
+    return partial(spec.func, model=spec.args[0], **spec.keywords) if is_method and len(spec.args) == 1 else spec
 
 
 def _common_arguments(model: Any) -> dict[str, Any]:

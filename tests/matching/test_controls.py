@@ -10,7 +10,7 @@ import yaml
 from lightning_robust import ERM, PMH
 from lightning_robust.cli import main
 from lightning_robust.data import ShiftedDataModule
-from lightning_robust.nuisance import AugmentationEstimator
+from lightning_robust.nuisance import AugmentationEstimator, IsotropicEstimator
 from lightning_robust.reports import Comparison, ControlsReport, controls
 from lightning_robust.reports._controls import judge
 from tests.support import network
@@ -75,6 +75,7 @@ def test_the_command_runs_every_arm_and_writes_the_verdict(capsys):
     ("model", "options", "message"),
     [
         (PMH, {}, "nothing to control for"),
+        (partial(PMH, covariance=IsotropicEstimator()), {}, "nothing to control for"),
         (ERM, {}, "must describe a PMH"),
         (partial(PMH, network(), covariance=AugmentationEstimator()), {}, "needs a new network"),
         (partial(PMH, covariance=AugmentationEstimator()), {"others": {"ERM": ERM}}, "one of the arms"),
@@ -84,3 +85,12 @@ def test_what_cannot_be_controlled_is_refused_before_any_run(model, options, mes
     with pytest.raises((ValueError, TypeError), match=message):
         controls(model, ShiftedDataModule, **options)
     assert not Path("runs").exists()
+
+
+def test_other_methods_get_a_network_that_was_given_by_position():
+    matched = partial(PMH, "linear", covariance=AugmentationEstimator(max_samples=64))
+    others = {"same": ERM, "own": partial(ERM, "mlp")}
+    options = {"trainer": {"max_steps": 2, "limit_val_batches": 0}, "seeds": 1, "progress": False}
+    comparison = controls(matched, ShiftedDataModule(), others=others, **options).comparison
+    assert not comparison.failures
+    assert comparison.values("ERM", "loss") == comparison.values("same", "loss") != comparison.values("own", "loss")

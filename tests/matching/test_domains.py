@@ -97,6 +97,7 @@ def test_training_on_both_domains_makes_them_the_groups():
     [
         ({"shift": torch.neg, "shifted_source": Digits()}, "Give one of"),
         ({"labelled": False, "train_on_shifted": True}, "needs the second domain's labels"),
+        ({"train_on_shifted": True, "augmentation": torch.neg, "eval_transform": torch.neg}, "on top of"),
         ({"shift": nn.AvgPool2d(2)}, r"shape \(1, 4, 4\), not"),
     ],
 )

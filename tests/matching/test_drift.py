@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch import LightningModule
 from torch import nn
 from torch.testing import assert_close
 
@@ -94,3 +95,16 @@ def test_the_figures_do_not_depend_on_batch_size_precision_or_ranks():
 def test_an_unknown_layer_is_refused_before_training():
     with pytest.raises(ValueError, match="no layer named 'hidden'"):
         quiet_trainer(callbacks=[DriftEvaluation(layers=["hidden"])]).fit(ERM(network()), loader())
+
+
+class Doubling(LightningModule):
+    def forward(self, inputs):
+        return 2 * inputs
+
+    def test_step(self, batch):
+        pass
+
+
+def test_a_module_without_linear_layers_is_followed_at_its_output():
+    (scores,) = quiet_trainer(callbacks=[DriftEvaluation()]).test(Doubling(), loader(200, 100), verbose=False)
+    assert scores["test/embedding_drift"] == pytest.approx(4 * 16 * 1e-4, rel=0.1)

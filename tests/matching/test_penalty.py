@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
-from lightning_robust import ERM, SAM
+from lightning_robust import ERM, PMH, SAM
 from lightning_robust.batch import Batch
 from lightning_robust.nuisance import DiagonalCovariance, IsotropicCovariance, LowRankCovariance
 from lightning_robust.penalties import MatchingPenalty
@@ -174,6 +175,9 @@ def test_it_combines_with_sam_and_batch_norm():
         ({"layers": ["hidden"]}, "no layer named 'hidden'"),
         ({"inject_at": "embedding"}, "no layer named 'embedding'"),
         ({"inject_at": "3", "layers": ["1"]}, "runs before the nuisance enters"),
+        ({"inject_at": "3", "layers": ["3"]}, "by the nuisance itself"),
+        ({"inject_at": "5"}, "after the head has read the features"),
+        ({"covariance": LowRankCovariance(torch.ones(16, 1025)), "probes": "all"}, "1025 passes"),
     ],
 )
 def test_mistakes_are_refused_before_the_first_step(options, message):
@@ -190,3 +194,73 @@ def test_bad_arguments():
         MatchingPenalty()(nn.Embedding(4, 2), torch.zeros(3, dtype=torch.long))
     with pytest.raises(ValueError, match="above the limit"):
         MatchingPenalty(probes="all")(nn.Identity(), torch.zeros(1, 10**6))
+
+
+class Opaque(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, inputs: 2 * inputs)
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+def test_a_missing_derivative_shows_during_the_warm_up():
+    with pytest.raises(ValueError, match="exact=False"):
+        MatchingPenalty(exact=True)(Opaque.apply, torch.ones(2, 3), progress=0.0)
+
+
+def test_matching_on_frozen_layers_warns():
+    with pytest.warns(UserWarning, match="has no effect"):
+        quiet_trainer(max_steps=1).fit(PMH(network(), freeze_backbone=True, layers=["3"]), loader())
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, reentrant, *, batch_norm=False):
+        super().__init__()
+        self.reentrant, self.inner = reentrant, network(batch_norm=batch_norm, dropout=0.3)
+
+    def features(self, inputs):
+        hidden, block = self.inner[:1](inputs).requires_grad_(), self.inner[1:5]
+        return block(hidden) if self.reentrant is None else checkpoint(block, hidden, use_reentrant=self.reentrant)
+
+    def forward(self, inputs):
+        return self.inner[5](self.features(inputs))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    ("batch_norm", "options"),
+    [
+        (True, {}),
+        (False, {"exact": True}),
+        (False, {"inject_at": "inner.1"}),
+        (False, {"inject_at": "inner.1", "control": "augmentation"}),
+    ],
+)
+def test_checkpointing_that_would_be_wrong_is_refused_in_the_first_step(reentrant, batch_norm, options):
+    trainer = quiet_trainer()
+    with pytest.raises(ValueError, match="activation checkpointing"):
+        trainer.fit(PMH(Checkpointed(reentrant, batch_norm=batch_norm), warmup=0.9, **options), loader())
+    assert trainer.global_step == 0
+
+
+def test_other_checkpointing_leaves_the_gradient_as_it_is():
+    def gradient(reentrant, **options):
+        model = Checkpointed(reentrant)
+        torch.manual_seed(0)
+        MatchingPenalty(**options)(model, blobs(8).tensors[0]).backward()
+        return model.inner[1].weight.grad
+
+    assert_close([gradient(False), gradient(True)], [gradient(None)] * 2)
+    assert_close(gradient(False, layers=["inner.3"]), gradient(None, layers=["inner.3"]))
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        gradient(True, layers=["inner.3"])
+
+
+def test_a_method_of_a_module_shares_its_statistics_and_a_function_that_hides_them_is_refused():
+    model, inputs = Checkpointed(None, batch_norm=True), blobs(8).tensors[0]
+    penalty, values = MatchingPenalty(LowRankCovariance(torch.ones(16, 1)), probes="all"), []
+    for encoder in (model.features, model.inner[:5]):
+        torch.manual_seed(0)
+        values.append(penalty(encoder, inputs))
+    assert_close(*values)
+    with pytest.raises(ValueError, match="calls BatchNorm"):
+        penalty(lambda rows: model(rows), inputs)
+    assert model.inner[2].num_batches_tracked == 0

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
-from lightning_robust import ERM, PMH
+from lightning_robust import CORAL, ERM, PMH, IRMv1
 from lightning_robust.attacks import PGD
 from lightning_robust.data import ShiftedDataModule
 from lightning_robust.nuisance import (
@@ -179,3 +179,53 @@ def test_mistakes_are_refused_before_training(options, message):
     with pytest.raises(ValueError, match=message):
         fit(module)
     assert torch.equal(flat_weights(module.model), flat_weights(network()))
+
+
+@pytest.mark.parametrize("options", [{"augmentation": torch.zeros_like}, {"mixing": "mixup"}])
+def test_augmentation_does_not_pass_for_a_shift_between_domains(options):
+    module = PMH(covariance=DomainEstimator())
+    fit(module, ShiftedDataModule(shift=partial(torch.add, other=0.5), **options), max_steps=1)
+    assert_close(dense(module.covariance), torch.full((64, 64), 0.25))
+
+
+class Rescaled(ShiftedDataModule):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return 10 * batch[0], *batch[1:]
+
+
+def test_side_data_passes_through_the_transfer_hooks():
+    module = PMH(covariance=DomainEstimator())
+    fit(module, Rescaled(shift=partial(torch.add, other=0.5)), max_steps=1)
+    assert_close(dense(module.covariance), torch.full((64, 64), 25.0), rtol=1e-4, atol=0)
+    with pytest.warns(UserWarning, match="Pairs do not pass"):
+        fit(PMH(covariance=PairEstimator(max_samples=64)), Rescaled(), max_steps=1)
+    model, peaks = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10)), []
+    model.register_forward_pre_hook(lambda net, args: peaks.append(args[0].max().item()) if net.training else None)
+    fit(CORAL(model), Rescaled(shift=torch.clone), max_steps=1)
+    assert peaks == [10, 10]
+
+
+@pytest.mark.parametrize("method", [PMH, IRMv1])
+def test_stopping_inside_the_warm_up_warns(method):
+    class Stop(Callback):
+        def on_train_epoch_end(self, trainer, _):
+            trainer.should_stop = True
+
+    with pytest.warns(UserWarning, match="penalty has not acted"):
+        fit(method(network()), max_epochs=1000, callbacks=[Stop()])
+
+
+def test_a_refreshed_estimate_does_not_go_stale_unnoticed_after_loading():
+    estimator = AugmentationEstimator([lambda inputs: inputs + 1])
+    fit(PMH("mlp", covariance=estimator, refresh_every=1), max_steps=1).save_checkpoint("a.ckpt")
+    with pytest.raises(ValueError, match="Pass it again"):
+        fit(PMH.load_from_checkpoint("a.ckpt"))
+    for arguments in ({"covariance": estimator}, {"refresh_every": 0}):
+        assert fit(PMH.load_from_checkpoint("a.ckpt", **arguments), max_steps=1).global_step == 1
+
+
+@pytest.mark.filterwarnings("ignore::lightning_robust.nuisance.EigengapWarning")
+def test_attack_directions_in_double_precision():
+    module = PMH(network(), covariance=AttackEstimator(PGD(0.1, steps=1), rank=2))
+    fit(module, max_steps=1, precision="64-true")
+    assert module.covariance.rank == 2
