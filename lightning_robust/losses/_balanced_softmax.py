@@ -28,4 +28,8 @@ class BalancedSoftmaxLoss(CountedCriterion):
         self.prior_scale = number("prior_scale", prior_scale, at_least=0)
 
     def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        return F.cross_entropy(logits + self.prior_scale * self.counts.like(logits).log(), target, reduction="none")
+        return F.cross_entropy(self.with_prior(logits), target, reduction="none")
+
+    def with_prior(self, logits: Tensor) -> Tensor:
+        """z + τ·log n, whose softmax is the distribution that this loss fits to the training labels."""
+        return logits + self.prior_scale * self.counts.like(logits).log()

@@ -17,6 +17,7 @@ from lightning_robust.attacks._objectives import margin, soft_margin
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._attack import AttackEvaluation
 from lightning_robust.callbacks._evaluation import log_figures
+from lightning_robust.losses import BalancedSoftmaxLoss
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.metrics._geometry import smallest_class_angle
 from lightning_robust.penalties._simplex import class_vectors
@@ -116,6 +117,14 @@ class AdversarialTraining(RobustModule):
         """
         with frozen_statistics(self.model), forked_rng(self.device):
             return at_least_fp32(self.model(inputs))
+
+    def _as_fitted(self, logits: Tensor) -> Tensor:
+        """The logits whose softmax the criterion fits, for the other terms of a loss.
+
+        Under Balanced Softmax, a divergence between plain logits is cheapest when they all name the rarest class.
+        """
+        logits = at_least_fp32(logits)
+        return self.criterion.with_prior(logits) if isinstance(self.criterion, BalancedSoftmaxLoss) else logits
 
     def _perturb_weights(self, loss: Tensor) -> PerturbedNetwork:
         weights = dict(self.model.named_parameters())

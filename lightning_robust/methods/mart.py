@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from lightning_robust._checks import number
-from lightning_robust.attacks._isolation import at_least_fp32
 from lightning_robust.attacks._objectives import hard_labels
 from lightning_robust.batch import Batch
 from lightning_robust.methods.adversarial_training import AdversarialTraining, kl_divergence
@@ -25,10 +24,10 @@ class MART(AdversarialTraining):
         self.kl_weight = number("kl_weight", kl_weight, at_least=0)
 
     def adversarial_loss(self, clean: Batch, adversarial: Batch, *, update: bool) -> Tensor:
-        clean_logits = self._second_pass(clean.inputs)
+        clean_logits = self._as_fitted(self._second_pass(clean.inputs))
 
         def mart_loss(logits: Tensor, batch: Batch) -> Tensor:
-            precise, labels = at_least_fp32(logits), hard_labels(batch.target)[:, None]
+            precise, labels = self._as_fitted(logits), hard_labels(batch.target)[:, None]
             rival = precise.scatter(1, labels, -torch.inf).argmax(1, keepdim=True)
             # −log(1 − p′_rival), without forming a probability that could round to 1.
             boost = precise.logsumexp(1) - precise.scatter(1, rival, -torch.inf).logsumexp(1)

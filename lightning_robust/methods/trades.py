@@ -31,15 +31,18 @@ class TRADES(AdversarialTraining):
 
     def adversarial_examples(self, batch: Batch) -> Tensor:
         with torch.no_grad(), evaluation_mode(self.model), forked_rng(self.device):
-            clean_logits = self.model(batch.inputs)
+            clean_logits = self._as_fitted(self.model(batch.inputs))
         # Autocast may have cached casts of the weights that carry no gradient.
         torch.clear_autocast_cache()
-        return self._ascend(batch, lambda logits: kl_divergence(clean_logits, logits), start_noise=_START_NOISE)
+        return self._ascend(
+            batch, lambda logits: kl_divergence(clean_logits, self._as_fitted(logits)), start_noise=_START_NOISE
+        )
 
     def adversarial_loss(self, clean: Batch, adversarial: Batch, *, update: bool) -> Tensor:
-        adversarial_logits = self._second_pass(adversarial.inputs)
+        adversarial_logits = self._as_fitted(self._second_pass(adversarial.inputs))
 
         def trades_loss(logits: Tensor, batch: Batch) -> Tensor:
-            return self.task_loss(logits, batch) + self.kl_weight * kl_divergence(logits, adversarial_logits).mean()
+            divergence = kl_divergence(self._as_fitted(logits), adversarial_logits)
+            return self.task_loss(logits, batch) + self.kl_weight * divergence.mean()
 
         return self.objective(self.model, clean, update=update, task_loss=trades_loss)

@@ -17,7 +17,7 @@ from lightning_robust import MART, MCAT, REAT, TAET, TRADES, AdversarialTraining
 from lightning_robust.attacks import FGSM, PGD, AutoAttack
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks import AttackEvaluation
-from lightning_robust.losses import FocalLoss
+from lightning_robust.losses import BalancedSoftmaxLoss, FocalLoss
 from lightning_robust.penalties import ConfusionSpectralPenalty
 from lightning_robust.schedules import CosineDecay
 from tests.support import blobs, flat_weights, loader, network, quiet_trainer
@@ -68,6 +68,10 @@ def mart_loss(model, adversarial):
     ) / len(TARGET)
 
 
+def with_prior(formula):
+    return lambda model, adversarial: formula(lambda inputs: model(inputs) + COUNTS.log(), adversarial)
+
+
 def robal_loss(model, adversarial):
     def cosines(inputs):
         weight = model[-1].weight
@@ -100,6 +104,8 @@ def taet_loss(model, adversarial):
         (AdversarialTraining, {}, pgd_at_loss),
         (TRADES, {}, trades_loss),
         (MART, {}, mart_loss),
+        (TRADES, {"criterion": BalancedSoftmaxLoss(COUNTS.long())}, with_prior(trades_loss)),
+        (MART, {"criterion": BalancedSoftmaxLoss(COUNTS.long())}, with_prior(mart_loss)),
         (RoBal, {"prediction_prior_scale": 0.7}, robal_loss),
         (REAT, {}, reat_loss),
         (TAET, {"clean_fraction": 0.0}, taet_loss),
