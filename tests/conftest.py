@@ -20,6 +20,11 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+UNPATCHED = {
+    (loader_class, name): vars(loader_class).get(name)
+    for loader_class in (torch.utils.data.DataLoader, torch.utils.data.BatchSampler)
+    for name in ("__init__", "__setattr__", "__delattr__")
+}
 
 
 def pytest_runtest_setup(item):
@@ -37,6 +42,12 @@ def isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(environment)
+    # Lightning patches these classes around a dataloader hook, and leaves them patched if the hook raises.
+    for (loader_class, name), original in UNPATCHED.items():
+        if original is not None:
+            setattr(loader_class, name, original)
+        elif name in vars(loader_class):
+            delattr(loader_class, name)
 
 
 @pytest.fixture

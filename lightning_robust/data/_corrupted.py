@@ -122,7 +122,7 @@ class CorruptedDataModule(LightningDataModule):
         clean = self._clean_loader(split)
         return DataLoader(
             _Numbered(indexed_samples(clean, "`corrupted_dataloader`")),
-            clean.batch_size or 64,
+            batch_size=clean.batch_size or 64,
             collate_fn=_CorruptingCollate(clean.collate_fn, suite, corruption, level),
             num_workers=clean.num_workers,
             pin_memory=clean.pin_memory,
