@@ -1,14 +1,19 @@
 """The largest singular value of a matrix without negative entries, at a fraction of an SVD's cost."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 _MOST_ROWS_TO_SQUARE = 128
 _SQUARINGS = 16
 _MOST_LANCZOS_STEPS = 160
+_FADED_SHARE_WORTH_A_COPY = 0.15
+_SHARPENINGS = 2
+# Rows whose overlaps could raise the top eigenvalue by more than this are far from orthogonal.
+_MOST_SLACK = 0.25
 
 
 class SingularTriple(NamedTuple):
@@ -38,19 +43,21 @@ def top_singular_triple(matrix: Tensor, row_weights: Tensor, *, tolerance: float
         if len(matrix) <= _MOST_ROWS_TO_SQUARE:
             left = _by_squaring(weights[:, None] * matrix)
             right = (left * weights) @ matrix
-        else:
-            # Most rows of a running average have faded. Together, those left out add at most `tolerance` to AᵀA.
-            ascending, order = lengths.sort()
-            rows = order[ascending.square().cumsum(0) > tolerance]
-            if len(rows) > len(matrix) // 2:
-                rows, block = torch.arange(len(matrix), device=matrix.device), matrix
-            else:
-                block = matrix.index_select(0, rows)
-            right = (_by_lanczos(block, weights[rows], lengths[rows], tolerance) * weights[rows]) @ block
-        right = right / right.norm().clamp_min(tiny)
-        left = weights * (matrix @ right)
-        value = left.norm()
-        return SingularTriple(value * unit, left / value.clamp_min(tiny), right)
+            right = right / right.norm().clamp_min(tiny)
+            left = weights * (matrix @ right)
+            value = left.norm()
+            return SingularTriple(value * unit, left / value.clamp_min(tiny), right)
+        # Most rows of a running average have faded. Together, those left out add at most `tolerance` to AᵀA.
+        ascending, order = lengths.sort()
+        faded = int((ascending.square().cumsum(0) <= tolerance).sum())
+        if faded < _FADED_SHARE_WORTH_A_COPY * len(matrix):
+            value, left, right = _by_iteration(matrix, weights, lengths, tolerance)
+            return SingularTriple(value * unit, left, right)
+        rows = order[faded:]
+        value, left, right = _by_iteration(
+            *(part.index_select(0, rows) for part in (matrix, weights, lengths)), tolerance=tolerance
+        )
+        return SingularTriple(value * unit, torch.zeros_like(lengths).index_copy_(0, rows, left), right)
 
 
 def _by_squaring(matrix: Tensor) -> Tensor:
@@ -63,30 +70,60 @@ def _by_squaring(matrix: Tensor) -> Tensor:
     return power.sum(1)
 
 
-def _by_lanczos(matrix: Tensor, weights: Tensor, start: Tensor, tolerance: float) -> Tensor:
-    """The best vector in the span of the power iterates, which separates near ties far sooner than the last one."""
+def _by_iteration(matrix: Tensor, weights: Tensor, lengths: Tensor, tolerance: float) -> SingularTriple:
+    """`lengths` are those of the weighted rows, and at most 1."""
     if len(matrix) == 0:
-        return start
-    steps = min(len(matrix), _MOST_LANCZOS_STEPS)
-    basis = matrix.new_empty(steps + 1, len(matrix))
+        return SingularTriple(lengths.sum(), lengths, matrix.sum(0))
+    transposed = matrix.T
+
+    def times_gram(vector: Tensor) -> Tensor:
+        return matrix.mv(transposed.mv(vector * weights)).mul_(weights)
+
+    left = _by_lanczos(times_gram, _sharpened(times_gram, lengths), tolerance)
+    right = transposed.mv(left * weights)
+    value = torch.linalg.vector_norm(right)
+    return SingularTriple(value, left, right / value)
+
+
+def _sharpened(times_gram: Callable[[Tensor], Tensor], lengths: Tensor) -> Tensor:
+    """A positive start. Near ties come from nearly orthogonal rows, and then the diagonal of AAᵀ says where to look.
+
+    For any positive x the top eigenvalue lies between 1 and max (AAᵀx)ᵢ/xᵢ (Collatz and Wielandt). A Jacobi step of
+    inverse iteration, shifted past that ceiling by its own slack, enlarges no entry and at worst halves the top
+    vector's part, while rows that are shorter by much more than the slack all but vanish.
+    """
+    start, diagonal = lengths.clamp_min(1e-8), lengths.square()
+    for _ in range(_SHARPENINGS):
+        image = times_gram(start)
+        slack = max(float((image / start).max()) - 1, 1e-4)
+        if slack > _MOST_SLACK:
+            return image
+        start = (image.addcmul_(slack - diagonal, start) / (1 + 2 * slack - diagonal)).clamp_min_(1e-8)
+    return start
+
+
+def _by_lanczos(times_gram: Callable[[Tensor], Tensor], start: Tensor, tolerance: float) -> Tensor:
+    """The best vector in the span of the power iterates, which separates near ties far sooner than the last one."""
+    steps = min(len(start), _MOST_LANCZOS_STEPS)
+    basis = start.new_empty(steps + 1, len(start))
     basis[0] = start / start.norm()
-    diagonal, beside = [], []
+    # Row k holds the image of basis vector k in the basis: the lower half of a symmetric matrix, then the residual.
+    projected = start.new_zeros(steps, steps + 1)
+    vector = basis[0]
     for size in range(1, steps + 1):
-        known = basis[:size]
-        image = weights * (matrix @ ((known[-1] * weights) @ matrix))
-        along = known @ image
-        image.addmv_(known.T, along, alpha=-1)
+        known, image, row = basis[:size], times_gram(vector), projected[size - 1]
+        columns = known.T
+        image.addmv_(columns, torch.mv(known, image, out=row[:size]), alpha=-1)
         # Rounding leaves a trace of the known directions, which a second sweep removes.
-        image.addmv_(known.T, known @ image, alpha=-1)
-        diagonal.append(along[-1])
-        beside.append(torch.linalg.vector_norm(image))
+        image.addmv_(columns, known.mv(image), alpha=-1)
+        length = torch.linalg.vector_norm(image, out=row[size])
         # Once the span is complete only rounding is left, and zeros follow.
-        torch.div(image, F.threshold(beside[-1], 1e-6, torch.inf), out=basis[size])
+        vector = torch.div(image, torch.threshold(length, 1e-6, torch.inf), out=basis[size])
         # Each look at the residual waits for the device.
         if size % (4 if size < 32 else 8) == 0 or size == steps:
-            main, lower = torch.stack(diagonal + beside).cpu().double().view(2, size)
-            values, vectors = torch.linalg.eigh(main.diag() + lower[:-1].diag(-1))
-            if lower[-1] * vectors[-1, -1].abs() <= tolerance * values[-1]:
+            small = projected[:size, : size + 1].cpu().double().numpy()
+            values, vectors = np.linalg.eigh(small[:, :-1])
+            if small[-1, -1] * abs(vectors[-1, -1]) <= tolerance * values[-1]:
                 break
-    top = vectors[:, -1].to(known.dtype).to(known.device) @ known
+    top = columns.mv(start.new_tensor(vectors[:, -1]))
     return top * top.sum().sign()

@@ -1,6 +1,6 @@
 """The penalty of CAR, the confusion-aware spectral regularizer (arXiv 2603.16732)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -15,11 +15,12 @@ from lightning_robust.facts import DataFacts
 from lightning_robust.losses._counts import ClassCounts, rarity_weights
 from lightning_robust.penalties._base import Penalty, Step
 from lightning_robust.penalties._soft_confusion import (
+    Factors,
     Memberships,
+    add_confusions,
     add_to_rows,
     confusion_gradient,
     gather_batches,
-    soft_confusions,
 )
 
 # Smaller entries become zero. They would fade into subnormal numbers, on which a CPU is slow.
@@ -110,13 +111,19 @@ class ConfusionSpectralPenalty(Penalty):
             members = Memberships.of(all_target, rarity.dtype)
             sizes = add_to_rows(torch.zeros_like(rarity), members.classes, members.shares)
             gains = (1 - self.ema_decay) / sizes
-            matrix = self._blend(all_logits, members.scaled(gains), absent=sizes == 0, update=update)
+            own: Iterable[Factors]
+            chunks: Iterable[Factors] = Factors.in_chunks(all_logits, members, self.margin)
+            if ranks == 1 and members.fit_one_chunk(len(rarity)):
+                chunks = own = list(chunks)
+            else:
+                own = Factors.in_chunks(precise, Memberships.of(target, rarity.dtype), self.margin)
+            matrix = self._faded(sizes, update=update)
+            add_confusions(matrix, chunks, gains)
+            F.threshold(matrix, _NEGLIGIBLE, 0.0, inplace=True)
             norm, true_side, predicted_side = self._norm_and_sides(matrix, rarity)
             # The norm has the gradient of uᵀ Ĉ Λ v with the vectors u and v held fixed, and that is a sum over
             # samples. Each rank takes its own, times the number of ranks by which DDP will divide.
-            own = Memberships.of(target, rarity.dtype) if ranks > 1 else members
-            own = own.scaled(ranks * gains * rarity * true_side)
-            gradient = confusion_gradient(precise, own, self.margin, predicted_side)
+            gradient = confusion_gradient(precise, own, ranks * gains * rarity * true_side, predicted_side)
         return self.weight * _WithGradient.apply(logits, norm, gradient)
 
     def get_extra_state(self) -> Tensor:
@@ -132,22 +139,16 @@ class ConfusionSpectralPenalty(Penalty):
         error, worst = (by_true_class.sum(1) * rarity).max(0)
         return error, torch.zeros_like(rarity).scatter_(0, worst[None], 1.0), torch.ones_like(rarity)
 
-    def _blend(self, logits: Tensor, members: Memberships, *, absent: Tensor, update: bool) -> Tensor:
-        """The transpose of β·Ĉ + (1 − β)·C, stored if `update`."""
-        num_classes = logits.shape[1]
-        kept = logits.new_full((num_classes,), self.ema_decay).masked_fill(absent & self.present_only, 1.0)[:, None]
-        if len(self._by_true_class):
-            previous = self._by_true_class.to(logits)
-            matrix = previous.mul_(kept) if update else previous * kept
-        else:
-            matrix = logits.new_zeros(num_classes, num_classes)
-        for chunk in members.chunks(num_classes):
-            # An overflow that a gradient scaler forgives must not stay in the average for good.
-            add_to_rows(matrix, chunk.classes, soft_confusions(logits, chunk, self.margin).nan_to_num_(0.0))
-        F.threshold(matrix, _NEGLIGIBLE, 0.0, inplace=True)
-        if update:
-            self._by_true_class = matrix
-        return matrix
+    def _faded(self, sizes: Tensor, *, update: bool) -> Tensor:
+        """The transpose of β·Ĉ, for a batch with these class sizes. If `update`, it is the stored matrix itself."""
+        stored = self._by_true_class.to(sizes) if len(self._by_true_class) else sizes.new_zeros(2 * [len(sizes)])
+        kept: Tensor | float = self.ema_decay
+        if self.present_only:
+            kept = torch.full_like(sizes, self.ema_decay).masked_fill_(sizes == 0, 1.0)[:, None]
+        if not update:
+            return stored * kept
+        self._by_true_class = stored
+        return stored.mul_(kept)
 
 
 class _WithGradient(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """What each sample of a batch adds to the soft confusion matrix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -27,37 +27,53 @@ class Memberships(NamedTuple):
         samples, classes = (target > 0).nonzero(as_tuple=True)
         return cls(samples, classes, target.detach()[samples, classes].to(dtype))
 
-    def scaled(self, by_class: Tensor) -> "Memberships":
-        return self._replace(shares=self.shares * by_class[self.classes])
-
-    def chunks(self, num_classes: int) -> Iterator["Memberships"]:
-        """Pieces of bounded size, since labels that are soft everywhere have B·K entries of K values each."""
-        size = max(1, _ENTRIES_PER_CHUNK // num_classes)
-        return (Memberships(*piece) for piece in zip(*(column.split(size) for column in self), strict=True))
+    def fit_one_chunk(self, num_classes: int) -> bool:
+        return len(self.samples) <= _chunk_size(num_classes)
 
 
-def soft_confusions(logits: Tensor, members: Memberships, margin: float) -> Tensor:
-    """For each member and class i, its share times σ(margin + z_i − z_j)·S_i. Takes detached logits.
+class Factors(NamedTuple):
+    """For each member, of class j, and each class i: σ(margin + z_i − z_j), and the softmax S_i over all but j."""
 
-    Here j is the member's class, and S the softmax over the other classes.
-    """
-    gates, rivals = _factors(logits, members, margin)
-    return gates.mul_(rivals).mul_(members.shares[:, None])
+    members: Memberships
+    gates: Tensor
+    rivals: Tensor
+
+    @classmethod
+    def in_chunks(cls, logits: Tensor, members: Memberships, margin: float) -> Iterator["Factors"]:
+        """Pieces of bounded size, since labels that are soft everywhere have B·K members. Takes detached logits."""
+        size = _chunk_size(logits.shape[1])
+        for start in range(0, len(members.samples), size):
+            chunk = Memberships(*(column[start : start + size] for column in members))
+            rows, own = logits.index_select(0, chunk.samples), chunk.classes[:, None]
+            gates = (rows - (rows.gather(1, own) - margin)).sigmoid_()
+            yield cls(chunk, gates, rows.scatter_(1, own, -torch.inf).softmax(1))
+
+    def weights(self, by_class: Tensor) -> Tensor:
+        """Each member's share times its class's weight, as a column."""
+        return (self.members.shares * by_class.index_select(0, self.members.classes))[:, None]
 
 
-def confusion_gradient(logits: Tensor, members: Memberships, margin: float, direction: Tensor) -> Tensor:
-    """The gradient of ``(soft_confusions(...) @ direction).sum()`` for the logits.
+def add_confusions(by_true_class: Tensor, chunks: Iterable[Factors], by_class: Tensor) -> None:
+    """Add each member's gates times rivals, weighted, to the row of its class."""
+    for chunk in chunks:
+        confusions = (chunk.gates * chunk.rivals).mul_(chunk.weights(by_class))
+        # An overflow that a gradient scaler forgives must not stay in the average for good.
+        add_to_rows(by_true_class, chunk.members.classes, confusions.nan_to_num_(0.0))
+
+
+def confusion_gradient(logits: Tensor, chunks: Iterable[Factors], by_class: Tensor, direction: Tensor) -> Tensor:
+    """The gradient for the logits of what `add_confusions` adds, times `direction` and summed. Overwrites `chunks`.
 
     Written out, it needs no graph, whose B·K² values under soft labels would not fit in memory.
     """
     gradient = torch.zeros_like(logits)
-    for chunk in members.chunks(logits.shape[1]):
-        gates, rivals = _factors(logits, chunk, margin)
+    for chunk in chunks:
+        members, gates, rivals = chunk
         terms = (gates * rivals).mul_(direction)
         slopes = gates.neg_().add_(2).mul_(terms).addcmul_(rivals, terms.sum(1, keepdim=True), value=-1)
         # Raising all logits alike changes nothing, which fixes the slope of the true class.
-        slopes.scatter_(1, chunk.classes[:, None], -slopes.sum(1, keepdim=True))
-        add_to_rows(gradient, chunk.samples, slopes.mul_(chunk.shares[:, None]))
+        slopes.scatter_(1, members.classes[:, None], -slopes.sum(1, keepdim=True))
+        add_to_rows(gradient, members.samples, slopes.mul_(chunk.weights(by_class)))
     return gradient
 
 
@@ -81,10 +97,8 @@ def gather_batches(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     return joined[:, :num_classes], joined[:, num_classes:] if is_soft else joined[:, num_classes].long()
 
 
-def _factors(logits: Tensor, members: Memberships, margin: float) -> tuple[Tensor, Tensor]:
-    rows, own = logits.index_select(0, members.samples), members.classes[:, None]
-    gates = (rows - (rows.gather(1, own) - margin)).sigmoid_()
-    return gates, rows.scatter_(1, own, -torch.inf).softmax(1)
+def _chunk_size(num_classes: int) -> int:
+    return max(1, _ENTRIES_PER_CHUNK // num_classes)
 
 
 def _all_gather(tensor: Tensor) -> list[Tensor]:
