@@ -1,6 +1,7 @@
 """Every shipped config runs through the real command, with the digits and a small network standing in."""
 
 import json
+import runpy
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,8 @@ def on_digits(value):
         return [on_digits(item) for item in value]
     if not isinstance(value, dict):
         return value
+    if value.get("class_path") == "AutoAttack":
+        return value | {"init_args": value.get("init_args", {}) | {"steps": 2, "queries": 2}}
     result = {}
     for key, item in value.items():
         if key in STAND_INS:
@@ -55,6 +58,8 @@ def on_digits(value):
             result[key] = "cnn"
         elif key == "group_severities":
             result[key] = dict(zip(["light strokes", "heavy strokes"], item.values(), strict=False))
+        elif key == "class_counts":
+            result[key] = (item * 10)[:10]
         elif key == "candidates":
             result[key] = on_digits(item[-1:])
         elif key not in TIED_TO_THE_ORIGINAL:
@@ -80,6 +85,9 @@ def test_config_runs(name, tmp_path):
     if "methods" in config:
         run("compare", small | {"seeds": 1, "tuning_seeds": 1, "output_dir": "out"})
         assert len(json.loads(Path("out/results.json").read_text())["runs"]) == len(config["methods"])
+    elif "mean_runs" in config:
+        run("search", small | {"mean_runs": 1.01, "output_dir": "out"})
+        assert Path("out/best.ckpt").exists()
     elif name.startswith("studies/shift_"):
         run("controls", small | {"seeds": 1, "output_dir": "out"})
         assert len(json.loads(Path("out/controls.json").read_text())["predictions"]) == 5
@@ -87,3 +95,12 @@ def test_config_runs(name, tmp_path):
         run("fit", {"model": {"class_path": "ERM"}, "data": {"class_path": "ShiftedDataModule"}} | small)
         (checkpoint,) = Path().rglob("*.ckpt")
         assert torch.load(checkpoint, weights_only=True)["global_step"] >= 1
+
+
+def test_a_search_is_repeated_with_and_without_the_floor(capsys):
+    config = on_digits(yaml.safe_load(CONFIGS["studies/privacy_search.yaml"].read_text()))
+    Path("search.yaml").write_text(yaml.safe_dump(config | {"trainer": {"max_steps": 2}, "mean_runs": 1.01}))
+    runpy.run_path(str(ROOT / "configs/studies/repeat_search.py"))["main"](Path("search.yaml"), 2)
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert [row[0] for row in rows] == ["| 0", "| 0.1"]
+    assert all(float(row[-1].strip("| ")) > 1 for row in rows)

@@ -116,3 +116,15 @@ def test_a_bare_or_zero_head_is_swapped_and_a_convolution_refused():
     assert use_cosine_head(bare)(torch.ones(1, 4)).all()
     with pytest.raises(ValueError, match="Conv2d"):
         use_cosine_head(nn.Sequential(nn.Conv2d(1, 2, 1)), head="0")
+
+
+def test_the_discount_weighs_by_the_plain_probability_and_has_no_gradient_of_its_own():
+    logits, target = torch.randn(6, 2, requires_grad=True), torch.tensor([0, 1] * 3)
+    right = logits.softmax(1)[range(6), target]
+    plain, discounted = (BalancedSoftmaxLoss([9, 1], discount=q)(logits, target) for q in (0.0, 0.5))
+    torch.testing.assert_close(discounted, plain * right.sqrt())
+    # Without a prior, that is the gradient of Zhang and Sabuncu's generalised cross-entropy.
+    ours = BalancedSoftmaxLoss([9, 1], prior_scale=0, discount=0.5)(logits, target)
+    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), logits) for loss in (ours, 2 * (1 - right.sqrt()))))
+    with pytest.raises(ValueError, match="discount"):
+        BalancedSoftmaxLoss(discount=1)
