@@ -54,9 +54,7 @@ def top_singular_triple(matrix: Tensor, row_weights: Tensor, *, tolerance: float
             value, left, right = _by_iteration(matrix, weights, lengths, tolerance)
             return SingularTriple(value * unit, left, right)
         rows = order[faded:]
-        value, left, right = _by_iteration(
-            *(part.index_select(0, rows) for part in (matrix, weights, lengths)), tolerance=tolerance
-        )
+        value, left, right = _by_iteration(matrix.index_select(0, rows), weights[rows], lengths[rows], tolerance)
         return SingularTriple(value * unit, torch.zeros_like(lengths).index_copy_(0, rows, left), right)
 
 

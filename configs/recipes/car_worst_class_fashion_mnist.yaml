@@ -1,11 +1,12 @@
-# The worst-class norm over Balanced Softmax on long-tailed Fashion-MNIST. --model.weight 0 is Balanced Softmax.
+# The worst-class norm over Balanced Softmax: the winner of configs/studies/long_tail_fashion_mnist.yaml.
 model:
   class_path: CAR
   init_args:
     model: mlp
-    model_options: {hidden: [128]}
+    model_options: {hidden: [128], mean: 0.286, std: 0.353}
+    optimizer: {class_path: torch.optim.AdamW, init_args: {weight_decay: 1.0}}
     scheduler: {class_path: CosineDecay}
-    learning_rate: 0.006
+    learning_rate: 0.004
     criterion: {class_path: BalancedSoftmaxLoss}
     norm: worst_class
     weight: 0.25
@@ -23,4 +24,4 @@ data:
     augmentation: false
     eval_batch_size: 1000
 trainer:
-  max_epochs: 10
+  max_epochs: 15

@@ -41,9 +41,9 @@ _PROBLEMS = (
     _Problem(
         "long tail",
         "worst_class_accuracy",
-        {"ERM": "ERM", "CAR": _spec("CAR", weight=2.0, frequency_offset=0.01)},
+        {"ERM": "ERM", "CAR": "CAR"},
         _spec("LongTailedDataModule", imbalance_ratio=20, batch_size=32),
-        _ADAM,
+        {**_ADAM, "model": "linear", "learning_rate": 0.03},
     ),
     _Problem(
         "attack",
@@ -60,8 +60,14 @@ _PROBLEMS = (
             "bounded clipping": "DPSGD",
         },
         _spec("LongTailedDataModule", profile="single", rare_class=8, imbalance_ratio=3, batch_size=256),
-        {"model": "linear", "target_epsilon": 8.0, "optimizer": _spec("SGD", lr=4.0)},
-        epochs=40,
+        {
+            "model": "linear",
+            "model_options": {"mean": 0.3, "std": 0.4},
+            "target_epsilon": 8.0,
+            "optimizer": _spec("SGD", lr=2.0),
+            "scheduler": "CosineDecay",
+        },
+        epochs=60,
     ),
     _Problem(
         "lighting shift",

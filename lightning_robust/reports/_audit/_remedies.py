@@ -21,24 +21,22 @@ def _make(class_path: str, **init_args: Any) -> dict[str, Any]:
 _BALANCED_SOFTMAX = _make("lightning_robust.losses.BalancedSoftmaxLoss")
 _ATTACK = _make("lightning_robust.attacks.PGD", eps="$budget", bounds="$bounds")
 _CORRUPTION = _make("lightning_robust.corruptions.RandomCorruption", corruptions="$corruption", severities="$severity")
+_WORST_CLASS = {
+    "norm": "worst_class",
+    "frequency_offset": 1.0,
+    "criterion": _BALANCED_SOFTMAX,
+    "scheduler": _make("lightning_robust.schedules.CosineDecay"),
+}
 
 REMEDIES = {
     "class": Remedy(
         "CAR",
-        "It penalises the worst confusions, and Balanced Softmax undoes the class imbalance.",
-        {"weight": 2.0, "frequency_offset": 0.01, "criterion": _BALANCED_SOFTMAX},
+        "It penalises the mistakes of the worst class, and Balanced Softmax undoes the class imbalance.",
+        {**_WORST_CLASS, "weight": 0.25},
     ),
-    # Where no class is rare, the weak one is hard: its errors are spread out, which the spectral norm forgives.
+    # Without a tail Balanced Softmax does nothing, and the penalty has all the work.
     "class_without_tail": Remedy(
-        "CAR",
-        "It penalises all the mistakes of whichever class is doing worst.",
-        {
-            "norm": "worst_class",
-            "weight": 0.5,
-            "frequency_offset": 1.0,
-            "criterion": _BALANCED_SOFTMAX,
-            "scheduler": _make("lightning_robust.schedules.CosineDecay"),
-        },
+        "CAR", "It penalises all the mistakes of whichever class is doing worst.", {**_WORST_CLASS, "weight": 0.5}
     ),
     "group": Remedy("GroupDRO", "It shifts the loss towards whichever group is doing worst.", {}),
     "intersection": Remedy(
@@ -61,6 +59,9 @@ REMEDIES = {
     "private": Remedy(
         "DPSGD",
         "A floor under the clipping bound keeps the gradients of rare records from being clipped away.",
-        {"target_epsilon": "$epsilon", "clipping": _make("lightning_robust.privacy.BoundedAdaptiveClipping")},
+        {
+            "target_epsilon": "$epsilon",
+            "clipping": _make("lightning_robust.privacy.BoundedAdaptiveClipping", lower_bound=2.0),
+        },
     ),
 }
