@@ -19,27 +19,23 @@ trainer:
       init_args: {attack: {class_path: AutoAttack}, name: autoattack, max_samples: 500, stages: [test]}
 shared:
   model: strided_cnn
-  model_options: {activation: relu, std: 0.25}
+  model_options: {std: 0.25}  # With ReLU in place of its tanh, most of this narrow network's units die.
   attack: {class_path: PGD, init_args: {steps: 3}}
   criterion: {class_path: BalancedSoftmaxLoss, init_args: {prior_scale: 1.15}}
-  scheduler: {class_path: CosineDecay}
-  learning_rate: 0.004
+  scheduler: {class_path: CosineDecay, init_args: {warmup: 0.15}}
+  learning_rate: 0.002
 methods:
   AT-BSL:
     class_path: AdversarialTraining
-    candidates: &settings
-      - {}
-      - {learning_rate: 0.002, criterion: {init_args: {prior_scale: 1.25}}}
-      - {attack: {init_args: {loss: margin}}}
+    candidates: &rates [{learning_rate: 0.002}, {learning_rate: 0.004}]
   AT-BSL, discounted:
     class_path: AdversarialTraining
-    candidates:
-      - {criterion: {init_args: {discount: 0.5}}}
-      - {criterion: {init_args: {discount: 0.5, prior_scale: 1.25}}, learning_rate: 0.002}
-      - {criterion: {init_args: {discount: 0.35}}}
+    init_args:
+      criterion: {class_path: BalancedSoftmaxLoss, init_args: {prior_scale: 1.15, discount: 0.5}}
+    candidates: *rates
   MCAT + Balanced Softmax:
     class_path: MCAT
-    candidates: *settings
+    candidates: *rates
 baseline: AT-BSL
 select: margin_balanced_robust_accuracy
 metrics:

@@ -42,7 +42,12 @@ REMEDIES = {
     "intersection": Remedy(
         "GroupDRO", "It shifts the loss towards the worst pair of group and class.", {"by": "group_and_label"}
     ),
-    "unequal_degradation": Remedy("FairSAM", "It seeks weights that are flat for every group alike.", {}),
+    "unequal_degradation": Remedy(
+        "FairSAM",
+        "It seeks weights that are flat for every group alike, and needs no knowledge of the corruption. If you know "
+        "which to expect, PMH matched to it on group-balanced batches can close more of the gap.",
+        {},
+    ),
     "degradation": Remedy(
         "PMH",
         "It holds the features still along the directions in which this corruption moves an image.",
@@ -51,9 +56,9 @@ REMEDIES = {
     "drift": Remedy("PMH", "It holds the features still under noise in any direction.", {}),
     "attack": Remedy("AdversarialTraining", "It trains on attacked samples.", {"attack": _ATTACK}),
     "tail_attack": Remedy(
-        "MCAT",
-        "It trains on attacked samples, keeps the classes evenly apart, and corrects for their imbalance.",
-        {"attack": _ATTACK, "criterion": _BALANCED_SOFTMAX},
+        "AdversarialTraining",
+        "It trains on attacked samples, corrects for the class imbalance, and discounts hopeless examples.",
+        {"attack": _ATTACK, "criterion": {**_BALANCED_SOFTMAX, "init_args": {"prior_scale": 1.1, "discount": 0.5}}},
     ),
     # For a private model's weak classes and groups, since each method above would give up its guarantee.
     "private": Remedy(
