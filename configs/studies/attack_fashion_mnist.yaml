@@ -76,6 +76,7 @@ baseline: AT-BSL
 select: margin_balanced_robust_accuracy
 metrics:
   - balanced_accuracy
+  - worst_class_accuracy
   - balanced_robust_accuracy
   - margin_balanced_robust_accuracy
   - autoattack_balanced_robust_accuracy

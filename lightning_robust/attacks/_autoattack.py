@@ -75,9 +75,10 @@ class AutoAttack(Attack):
         members = (name + (queries if name == "square" else steps) for name in self._members(shape, num_classes))
         return (f"pgd-{_PROBE_STEPS}", *members)
 
-    def _search(self, model: Network, inputs: Tensor, labels: Tensor, num_classes: int, seed: int) -> Findings:
+    def _search(self, model: Network, inputs: Tensor, labels: Tensor, clean_logits: Tensor, seed: int) -> Findings:
         probe = PGD(self.eps, steps=_PROBE_STEPS, norm=self.norm, bounds=self.bounds)
-        adversarial, fooled, masked = probe._search(model, inputs, labels, num_classes, seed)
+        adversarial, fooled, masked, misleading = probe._search(model, inputs, labels, clean_logits, seed)
+        num_classes = clean_logits.shape[1]
         for name in self._members(inputs.shape[1:], num_classes):
             rows = (~fooled & ~masked).nonzero()[:, 0]
             if len(rows) == 0:
@@ -89,7 +90,7 @@ class AutoAttack(Attack):
                 points = Ball(inputs[rows], self.eps, self.norm, self.bounds).project(points.nan_to_num())
                 fools = is_valid & ~is_right(model(points), labels[rows])
             adversarial[rows[fools]], fooled[rows], masked[rows] = points[fools], fools, ~is_valid
-        return Findings(adversarial, fooled, masked)
+        return Findings(adversarial, fooled, masked, misleading)
 
     def _run_member(
         self, name: str, model: Network, inputs: Tensor, labels: Tensor, num_classes: int, seed: int

@@ -17,10 +17,23 @@ from lightning_robust.attacks._objectives import hard_labels, is_right
 
 # Resizing or mixing images can overshoot a bound by a rounding error.
 _BOUNDS_TOLERANCE = 1e-6
+# So many logits are hardly ever all inside [0, 1] by chance.
+_ENOUGH_OUTPUTS = 20
+_UNMASK = (
+    "Look for rounding, `detach`, `no_grad`, dead units or a softmax in the network; give a step that cannot be "
+    "differentiated a straight-through gradient."
+)
 _MASKED = (
     "The network's input gradient is zero, non-finite or misleading for some samples, so the attack says nothing "
-    "about them and they count as not robust. Look for rounding, `detach`, `no_grad`, dead units or a softmax "
-    "in the network; give a step that cannot be differentiated a straight-through gradient."
+    "about them and they count as not robust. The figure for the others may still be too high. " + _UNMASK
+)
+_MISLEADING = (
+    "The network's input gradient does not predict how its loss changes, so the attack is nearly blind and the "
+    "robust accuracy may be far too high. " + _UNMASK
+)
+_PROBABILITIES = (
+    "The network's outputs all lie in [0, 1]. If they are probabilities, the attack is weakened and the robust "
+    "accuracy may be far too high. Return logits: remove the final softmax or sigmoid."
 )
 
 
@@ -49,6 +62,7 @@ class Findings(NamedTuple):
     adversarial: Tensor
     fooled: Tensor
     masked: Tensor
+    misleading: bool = False
 
 
 class Attack:
@@ -106,15 +120,19 @@ class Attack:
             correct = is_right(logits, labels)
             adversarial, robust, masked = clean.clone(), correct.clone(), torch.zeros_like(correct)
             if self.eps > 0 and correct.any():
-                found = self._search(_guarded(model), clean[correct], labels[correct], logits.shape[1], seed)
+                found = self._search(_guarded(model), clean[correct], labels[correct], logits[correct], seed)
                 adversarial[correct], masked[correct] = found.adversarial, found.masked & ~found.fooled
                 robust[correct] = ~(found.fooled | found.masked)
+                if found.misleading and not masked.any():
+                    warnings.warn(_MISLEADING, stacklevel=2)
+                if robust.any() and logits.numel() >= _ENOUGH_OUTPUTS and ((logits >= 0) & (logits <= 1)).all():
+                    warnings.warn(_PROBABILITIES, stacklevel=2)
         if masked.any():
             warnings.warn(_MASKED, stacklevel=2)
         names = self._names(inputs.shape[1:], logits.shape[1])
         return AttackResult(adversarial=adversarial, correct=correct, robust=robust, masked=masked, attacks=names)
 
-    def _search(self, model: Network, inputs: Tensor, labels: Tensor, num_classes: int, seed: int) -> Findings:
+    def _search(self, model: Network, inputs: Tensor, labels: Tensor, clean_logits: Tensor, seed: int) -> Findings:
         raise NotImplementedError(f"{type(self).__name__} is not an attack by itself. Use PGD, FGSM or AutoAttack.")
 
     def _names(self, shape: Sequence[int], num_classes: int) -> tuple[str, ...]:

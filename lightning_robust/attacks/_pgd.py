@@ -16,6 +16,8 @@ from lightning_robust.attacks._objectives import is_right, log_odds_of_error, ma
 _OBJECTIVES = {"cross_entropy": log_odds_of_error, "margin": margin}
 # A fall in the objective that is smaller than this share of it may be a rounding error.
 _NOISE = 1e-4
+# Sound gradients correlate with the changes that they predict; fewer samples than this say too little.
+_LEAST_CORRELATION, _LEAST_SAMPLES = 0.5, 24
 
 
 class PGD(Attack):
@@ -156,23 +158,28 @@ class PGD(Attack):
                 best_rank = torch.maximum(reached, best_rank)
             return ball.rounded_inwards(best, inputs.dtype)
 
-    def _search(self, model: Network, inputs: Tensor, labels: Tensor, num_classes: int, seed: int) -> Findings:
+    def _search(self, model: Network, inputs: Tensor, labels: Tensor, clean_logits: Tensor, seed: int) -> Findings:
         ball, generator = Ball(inputs, self.eps, self.norm, self.bounds), torch.Generator().manual_seed(seed)
         adversarial, fooled = inputs.clone(), torch.zeros_like(labels, dtype=torch.bool)
-        masked = ~fooled
+        masked, misleading = fooled.clone(), False
+        clean_values = _OBJECTIVES[self.loss](clean_logits, labels)
         for _ in range(self.restarts):
             rows = (~fooled).nonzero()[:, 0]
             if len(rows):
-                found = self._search_once(model, ball.select(rows), labels[rows], generator)
+                found = self._search_once(model, ball.select(rows), labels[rows], clean_values[rows], generator)
                 adversarial[rows], fooled[rows] = found.adversarial, found.fooled
-                masked[rows] &= found.masked
-        return Findings(adversarial, fooled, masked)
+                # One lucky start must not clear a sample, or restarts would raise the robust accuracy.
+                masked[rows] |= found.masked
+                misleading |= found.misleading
+        return Findings(adversarial, fooled, masked, misleading)
 
-    def _search_once(self, model: Network, ball: Ball, labels: Tensor, generator: torch.Generator) -> Findings:
+    def _search_once(
+        self, model: Network, ball: Ball, labels: Tensor, clean_values: Tensor, generator: torch.Generator
+    ) -> Findings:
         adversarial, rows = ball.centre.clone(), torch.arange(len(labels), device=labels.device)
         fooled = torch.zeros_like(labels, dtype=torch.bool)
         values_seen, slopes_seen = ball.centre.new_zeros(2, self.steps + 1, len(labels))
-        points = self._start(ball, generator)
+        points, predicted = self._start(ball, generator), torch.zeros_like(clean_values)
         for step in range(self.steps + 1):
             moves_on = step < self.steps
             logits = model(points := points.detach().requires_grad_(moves_on))
@@ -187,6 +194,8 @@ class PGD(Attack):
                 break
             gradient = _input_gradient(values, points)
             gradient = torch.zeros_like(points) if gradient is None else gradient
+            if step == 0:
+                predicted = (gradient * (points.detach() - ball.centre)).flatten(1).sum(1)
             slopes_seen[step].index_copy_(0, rows, gradient.flatten(1).abs().amax(1))
             points = ball.step(points.detach(), gradient, self._step_length)
             if drops:
@@ -194,7 +203,8 @@ class PGD(Attack):
         steepest = slopes_seen.amax(0)
         first = values_seen[0]
         only_fell = values_seen[1:].amax(0) < first - _NOISE * (1 + first.abs())
-        return Findings(adversarial, fooled, (steepest == 0) | ~steepest.isfinite() | only_fell)
+        misleading = _mispredicts(predicted[~fooled], first[~fooled], clean_values[~fooled])
+        return Findings(adversarial, fooled, (steepest == 0) | ~steepest.isfinite() | only_fell, misleading)
 
 
 class FGSM(PGD):
@@ -226,6 +236,17 @@ class FGSM(PGD):
     @property
     def _step_length(self) -> float:
         return 1.25 * self.eps if self.random_start else self.eps
+
+
+def _mispredicts(predicted: Tensor, at_start: Tensor, clean: Tensor) -> bool:
+    """Whether the gradients fail to explain how the loss changed from the inputs to their random starts."""
+    change = at_start - clean
+    is_clear = change.abs() > _NOISE * (1 + clean.abs())
+    if is_clear.sum() < _LEAST_SAMPLES:
+        return False
+    # Ranks, so that a few steep samples do not decide.
+    ranks = torch.stack([predicted[is_clear].to(change), change[is_clear]]).argsort(1).argsort(1)
+    return bool(torch.corrcoef(ranks.float())[0, 1] < _LEAST_CORRELATION)
 
 
 def _input_gradient(values: Tensor, points: Tensor) -> Tensor | None:

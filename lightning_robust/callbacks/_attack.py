@@ -32,7 +32,7 @@ class AttackEvaluation(EvaluationCallback):
     sample is robust only if it is also right when clean and the attack had a usable gradient.
 
     Args:
-        attack: PGD with 20 steps at 8/255 by default.
+        attack: By default PGD with 20 steps, at an adversarial method's own budget and otherwise at 8/255.
         max_samples: Attack a random subset of this size, the same one every time. For costly attacks.
         stages: Where to run.
         dataloaders: The indices of the dataloaders to attack, if there are several. All by default.
@@ -60,6 +60,7 @@ class AttackEvaluation(EvaluationCallback):
         if attack is not None and not isinstance(attack, Attack):
             raise TypeError(f"`attack` is a {type(attack).__name__}. Pass a PGD, FGSM or AutoAttack object.")
         self.attack = PGD(steps=20) if attack is None else attack
+        self._has_default_attack = attack is None
         self.max_samples = None if max_samples is None else whole_number("max_samples", max_samples)
         self.stages = [one_of("stages", s, ("val", "test")) for s in ([stages] if isinstance(stages, str) else stages)]
         self.dataloaders = (
@@ -74,6 +75,8 @@ class AttackEvaluation(EvaluationCallback):
         self._waiting: dict[int, list[Batch]] = defaultdict(list)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._has_default_attack:
+            self.attack = getattr(pl_module, "_evaluation_attack", lambda: PGD(steps=20))()
         for other in trainer.callbacks:  # type: ignore[attr-defined]
             is_twin = other is not self and isinstance(other, AttackEvaluation) and other.name == self.name
             if is_twin and set(other.stages) & set(self.stages):

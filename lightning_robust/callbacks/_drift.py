@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_robust._checks import number, whole_number
+from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust.batch import Batch, unpack_inputs
 from lightning_robust.callbacks._evaluation import EvaluationCallback
 from lightning_robust.callbacks._records import Columns
@@ -17,6 +17,7 @@ from lightning_robust.metrics._drift import layer_energies, mean_ratio
 from lightning_robust.models._activations import first_tensor, recording_outputs
 from lightning_robust.models._head import find_head, find_layer, recording_inputs
 from lightning_robust.nuisance import Covariance
+from lightning_robust.nuisance._probes import Probes
 
 
 class DriftEvaluation(EvaluationCallback):
@@ -31,7 +32,8 @@ class DriftEvaluation(EvaluationCallback):
             under draws from it; `inside_drift` and `outside_drift` are TDI for probes inside and outside the span
             of its low-rank part. Without it, `embedding_drift` uses TDI's probes and the other two are NaN.
         layers: Names of layers whose outputs to follow. By default the head's input, or the output of a
-            module without linear layers.
+            module that has no linear layers or trains nothing but its head.
+        broadcast: How a Σ that describes one position is spread over a sequence.
         noise_std: The standard deviation of TDI's probes, whose norm the directional ones share.
         seed: Decides the probes.
     """
@@ -41,6 +43,7 @@ class DriftEvaluation(EvaluationCallback):
         covariance: Covariance | None = None,
         *,
         layers: Sequence[str] = (),
+        broadcast: Literal["independent", "shared"] | None = None,
         noise_std: float = 0.01,
         seed: int = 0,
     ) -> None:
@@ -49,6 +52,7 @@ class DriftEvaluation(EvaluationCallback):
             raise TypeError(f"`covariance` is a {type(covariance).__name__}. Pass a `nuisance.Covariance`.")
         self.covariance = covariance
         self.layers = [layers] if isinstance(layers, str) else list(layers)
+        self.broadcast = None if broadcast is None else one_of("broadcast", broadcast, ("independent", "shared"))
         self.noise_std = number("noise_std", noise_std, above=0)
         self.seed = whole_number("seed", seed, at_least=0)
         self._basis = covariance.eigenpairs()[1].cpu() if covariance is not None and covariance.rank else None
@@ -86,7 +90,7 @@ class DriftEvaluation(EvaluationCallback):
             clean = self._features(module, inputs)
             return {
                 name: layer_energies(clean, self._features(module, inputs + probe.to(inputs).view(inputs.shape)))
-                for name, probe in self._probes(positions, inputs[0].numel()).items()
+                for name, probe in self._probes(positions, inputs.shape[1:]).items()
             }
 
     def summarise(self, module: LightningModule, columns: Columns, stage: str) -> Mapping[str, Tensor | float]:
@@ -98,14 +102,19 @@ class DriftEvaluation(EvaluationCallback):
             "outside_drift": relative.get("outside", math.nan),
         }
 
-    def _probes(self, positions: Tensor, size: int) -> dict[str, Tensor]:
+    def _probes(self, positions: Tensor, shape: torch.Size) -> dict[str, Tensor]:
+        size = shape.numel()
         generators = [torch.Generator().manual_seed(self.seed * 1_000_003 + row) for row in positions.tolist()]
         noise = torch.stack([torch.randn(size, generator=generator) for generator in generators])
         probes = {"isotropic": self.noise_std * noise}
         if self.covariance is not None:
-            probes["nuisance"] = torch.cat([self.covariance.sample(1, size, generator=each) for each in generators])
-        if self._basis is not None and self._basis.shape[1] < size:
-            inside, norm = noise @ self._basis @ self._basis.T, self.noise_std * math.sqrt(size)
+            nuisance = Probes(self.covariance, (1, *shape), self.broadcast)
+            probes["nuisance"] = torch.cat([next(nuisance.draws(1, each)) for each in generators])
+        if self._basis is not None and self._basis.shape[1] < len(self._basis):
+            inside = noise.view(len(noise), -1, len(self._basis)) @ self._basis @ self._basis.T
+            if self.broadcast == "shared":
+                inside = inside.mean(1, keepdim=True).expand_as(inside)
+            inside, norm = inside.flatten(1), self.noise_std * math.sqrt(size)
             probes.update(inside=norm * F.normalize(inside), outside=norm * F.normalize(noise - inside))
         return probes
 
@@ -121,13 +130,20 @@ class DriftEvaluation(EvaluationCallback):
         head = head if isinstance(head, str) else None
         if head is None and not any(isinstance(layer, nn.Linear) for layer in network.modules()):
             return [first_tensor(module(inputs))]
-        with recording_inputs(find_head(network, head)) as seen:
+        layer = find_head(network, head)
+        with recording_inputs(layer) as seen:
             output = module(inputs)
-        # A linear model's head reads the inputs themselves, which say nothing about the model.
-        return [seen[-1] if seen and seen[-1].data_ptr() != inputs.data_ptr() else first_tensor(output)]
+        # Features that training cannot change say nothing about the training.
+        return [seen[-1] if seen and not _learns_only_in(layer, network) else first_tensor(output)]
 
     @staticmethod
     def _full_name(module: LightningModule, name: str) -> str:
         """Names may leave out the `model.` under which a method keeps its network."""
         known = dict(module.named_modules())
         return next((full for full in (name, f"model.{name}", f"model.backbone.{name}") if full in known), name)
+
+
+def _learns_only_in(head: nn.Module, network: nn.Module) -> bool:
+    """A network frozen as a whole is taken to have been trained as a whole."""
+    trained = [weight for weight in network.parameters() if weight.requires_grad] or list(network.parameters())
+    return set(trained) <= set(head.parameters())

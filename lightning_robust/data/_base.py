@@ -216,6 +216,7 @@ class SourceDataModule(LightningDataModule):
         self._is_balanced = is_balanced(train.targets.bincount(minlength=self.num_classes))
         if test is None:
             train, test = hold_out(train, self.test_fraction, _TEST_SEED)
+        self._holds_out_validation = val is None
         if val is None:
             train, val = hold_out(train, self.val_fraction, self.seed, same_per_class=self._is_balanced)
         train = self.select_training(train)

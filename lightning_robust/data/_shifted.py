@@ -152,7 +152,8 @@ class ShiftedDataModule(SourceDataModule):
     def _join_domains(self) -> None:
         first, second = self.train_set, self.shifted_train_set
         domains = torch.cat([torch.zeros_like(first.targets), torch.ones_like(second.targets)])
-        self.train_set = Split(_Joined(first, second), torch.cat([first.targets, second.targets]), domains)
+        joined = _Joined(first, second, repeats_records=isinstance(second.inputs, _Shifted))
+        self.train_set = Split(joined, torch.cat([first.targets, second.targets]), domains)
         self._before_eval_transform = self.train_set
         self.group_names = ["clean", "shifted"]
         self._declare_facts()
@@ -182,8 +183,10 @@ class _Shifted:
 class _Joined:
     """The inputs of `first`, then those of `second`."""
 
-    def __init__(self, first: Split, second: Split) -> None:
+    def __init__(self, first: Split, second: Split, *, repeats_records: bool = False) -> None:
         self._first, self._second = first, second
+        # Read by private training, which must refuse a record that comes twice.
+        self.repeats_records = repeats_records
 
     def __len__(self) -> int:
         return len(self._first) + len(self._second)

@@ -90,7 +90,7 @@ class ClassCounts(nn.Module):
             if not self.allow_empty:
                 raise ValueError(
                     f"{cause}, and {self.owner} is undefined for a count of 0. Add samples, remove the class, or "
-                    "pass `class_counts` with 1 in place of 0."
+                    "count it as 1 in the `class_counts` of the loss or of your DataModule."
                 )
             warnings.warn(f"{cause}, so {self.owner} cannot help it. Add samples or remove the class.", stacklevel=2)
         return counts

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
@@ -12,6 +12,7 @@ from lightning_robust._passes import forked_rng
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._clean_reference import indexed_samples
 from lightning_robust.methods._discovery import Discovery
+from lightning_robust.methods._side_data import has_transfer_hooks, through_transfer_hooks
 
 
 class BalancedDraws:
@@ -20,19 +21,20 @@ class BalancedDraws:
     Drawing from the batch instead would not do: with many classes, most batches hold none of the rare ones.
     """
 
-    def __init__(self, trainer: Trainer, unpack: Callable[[Any], Batch]) -> None:
-        self._unpack = unpack
+    def __init__(self, module: LightningModule, unpack: Callable[[Any], Batch]) -> None:
+        self._module, self._unpack = module, unpack
         with forked_rng(torch.device("cpu")):
-            training = _TrainingData(trainer, "fit", unpack, None, num_classes=None, private=False)
+            training = _TrainingData(module.trainer, "fit", unpack, None, num_classes=None, private=False)
             self._loader, self._dataset, labels = training.labelled_samples()
         self._chances = 1 / labels.bincount()[labels].double()
         self._batches: Iterator[Any] | None = None
 
     def draw(self, size: int) -> Batch:
-        """The next `size` samples, on the CPU. After a `restart`, torch's random state seeds the stream."""
+        """The next `size` samples, on any device. After a `restart`, torch's random state seeds the stream."""
         if self._batches is None:
             self._batches = self._stream(size, torch.Generator().manual_seed(int(torch.randint(2**62, ()))))
-        drawn = self._unpack(next(self._batches))
+        batch = next(self._batches)
+        drawn = self._unpack(through_transfer_hooks(self._module, batch) if has_transfer_hooks(self._module) else batch)
         if len(drawn.target) == size:
             return drawn
         return drawn.select(torch.arange(size) % len(drawn.target))

@@ -44,7 +44,11 @@ def allowance(
         return Allowance(noise, math.inf)
     history = ledger.phases
     if ledger.search_cost:
-        # A search has used more than the target of each of its runs.
+        if (total := ledger.spent(delta).epsilon) < _SPENT_SHARE * target:
+            raise ValueError(
+                f"This module won a private search that spent ε = {total:.3g}, and `target_epsilon` cannot plan steps "
+                "on top of a search. Set `target_epsilon=None` and a `noise_multiplier`; `epsilon` keeps adding up."
+            )
         return Allowance(math.inf, 0)
     if noise is not None:
         planned = Phase(sample_rate, noise, int(min(steps, _MOST_STEPS)))

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,18 +10,19 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging
 from lightning.pytorch.core.hooks import DataHooks
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning_utilities import apply_to_collection
 
 from lightning_robust._distributed import gather_objects
 from lightning_robust.batch import Batch
 from lightning_robust.methods._classifier import Classifier
 from lightning_robust.methods._internals import loader_source
+from lightning_robust.methods._side_data import _TRANSFER_HOOKS, through_transfer_hooks
 from lightning_robust.privacy._batch_norm import batch_norm_layers
 from lightning_robust.privacy._randomness import Randomness
 from lightning_robust.privacy._sampling import PoissonLoader, Records
 
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _COUPLING_TRIALS = 48
-_COMPARED_LABELS = 64
+_COMPARED_RECORDS = 64
 
 
 class _Replacement(PoissonLoader):
@@ -41,6 +43,7 @@ class PoissonFeed:
         self._given: Any = source.instance.given if isinstance(source.instance, _Replacement) else copy.copy(source)
         self._parts_seen: set[int] = set()
         self._label_axes = 1
+        self._delivered: list[tuple[torch.Tensor, int]] = []
         self.take_over()
 
     def take_over(self) -> None:
@@ -64,30 +67,10 @@ class PoissonFeed:
 
     def check(self, module: LightningModule, unpack: Callable[[Any], Batch]) -> Batch:
         """Refuse batches that mix records, and ranks whose data differ. Returns a batch without rows."""
-        records, trainer = self.loader.dataset, self._trainer
-
-        def deliver(batch: Any) -> Batch:
-            batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
-            return unpack(trainer.strategy.batch_to_device(batch))
-
-        if trainer.world_size > 1:
-            Randomness((0,)).seed_everything(module.device)
-            spread = torch.linspace(0, len(records) - 1, min(len(records), _COMPARED_LABELS)).long().tolist()
-            own = (hash(tuple(records.rows.tolist())), self.loader.sampler.sample_rate)
-            seen = gather_objects((*own, unpack(records.read(spread)).target.tolist()))
-            if any(other != seen[0] for other in seen):
-                raise ValueError(
-                    "The ranks hold different training data, so two of them could draw one record in a step. Give "
-                    "every rank the whole dataset in one order, and seed any `random_split` with its own generator."
-                )
-        owners = [owner for owner in (module, trainer.datamodule) if owner is not None]
-        has_hooks = any(
-            getattr(getattr(owner, hook), "__func__", None) is not getattr(DataHooks, hook)
-            for owner in owners
-            for hook in _TRANSFER_HOOKS
-        )
-        if has_hooks or not records.is_plain or getattr(unpack, "__func__", None) is not Classifier.unpack_batch:
-            _refuse_coupling(records, deliver, module.device)
+        records, deliver = self.loader.dataset, partial(self._deliver, module, unpack)
+        if self._trainer.world_size > 1:
+            _refuse_unequal_ranks(self.loader, unpack, module.device)
+        self.check_coupling(module, unpack)
         example = deliver(records.read([0, 0]))
         try:
             deliver(records.read([]))
@@ -96,6 +79,37 @@ class PoissonFeed:
             self.loader.stand_in = records.read([0])
         self._label_axes = example.target.ndim
         return example.select(slice(0))
+
+    def check_coupling(self, module: LightningModule, unpack: Callable[[Any], Batch]) -> None:
+        """Refuse whatever mixes records between the dataset and the step, as it behaves in this epoch."""
+        records, owners = (
+            self.loader.dataset,
+            [owner for owner in (module, self._trainer.datamodule) if owner is not None],
+        )
+        has_hooks = any(
+            getattr(getattr(owner, hook), "__func__", None) is not getattr(DataHooks, hook)
+            for owner in owners
+            for hook in _TRANSFER_HOOKS
+        )
+        if has_hooks or not records.is_plain or getattr(unpack, "__func__", None) is not Classifier.unpack_batch:
+            _refuse_coupling(records, partial(self._deliver, module, unpack), module.device)
+
+    def _deliver(self, module: LightningModule, unpack: Callable[[Any], Batch], batch: Any) -> Batch:
+        return unpack(through_transfer_hooks(module, batch))
+
+    def seal(self, batch: Any) -> None:
+        """Note the batch as the transfer hooks left it: what happens to it later has not been checked."""
+        self._delivered = _versions(batch)
+
+    def refuse_edits(self, batch: Any) -> None:
+        delivered = {(id(tensor), version) for tensor, version in self._delivered}
+        is_intact = all((id(tensor), version) in delivered for tensor, version in _versions(batch))
+        self._delivered = []
+        if not is_intact:
+            raise ValueError(
+                "The batch was changed in `on_train_batch_start` or `training_step`, where nothing shows that records "
+                "stay apart. Transform it in the dataset or in `on_after_batch_transfer`."
+            )
 
     def start_step(self) -> None:
         self._parts_seen.clear()
@@ -117,6 +131,40 @@ class PoissonFeed:
             )
         self._parts_seen.add(draw.part)
         return batch
+
+
+def _versions(batch: Any) -> list[tuple[torch.Tensor, int]]:
+    """Each tensor in `batch`, with the counter that editing it in place advances."""
+    found: list[tuple[torch.Tensor, int]] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append((tensor, 0 if tensor.is_inference() else tensor._version))
+        return tensor
+
+    apply_to_collection(batch, torch.Tensor, note, allow_frozen=True)
+    return found
+
+
+def _refuse_unequal_ranks(loader: PoissonLoader, unpack: Callable[[Any], Batch], device: torch.device) -> None:
+    records = loader.dataset
+    spread = torch.linspace(0, len(records) - 1, min(len(records), _COMPARED_RECORDS)).long().tolist()
+
+    def read() -> tuple[list[Any], torch.Tensor]:
+        Randomness((0,)).seed_everything(device)
+        batch = unpack(records.read(spread))
+        rows = batch.inputs.reshape(len(spread), -1).double().nan_to_num(0, 0, 0).cpu()
+        return batch.target.tolist(), rows @ torch.linspace(1, 2, rows.shape[1], dtype=rows.dtype)
+
+    labels, digest = read()
+    # An augmentation with a generator of its own gives other inputs each time, which then show nothing.
+    digests = gather_objects(digest if torch.equal(digest, read()[1]) else None)
+    seen = gather_objects((hash(tuple(records.rows.tolist())), loader.sampler.sample_rate, labels))
+    steady = [other for other in digests if other is not None]
+    if any(other != seen[0] for other in seen) or not all(torch.allclose(d, steady[0], 1e-4, 1e-4) for d in steady):
+        raise ValueError(
+            "The ranks hold different training data, so two of them could draw one record in a step. Give "
+            "every rank the whole dataset in one order, and seed any shuffle or `random_split` with its own generator."
+        )
 
 
 def _refuse_settings(trainer: Any) -> None:

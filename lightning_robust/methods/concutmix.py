@@ -121,7 +121,7 @@ class ConCutMix(RobustModule):
                     f"ConCutMix pastes boxes into images of shape (channels, height, width), but a sample has shape "
                     f"{self.facts.input_shape}. Use another method for this data."
                 )
-            self._draws = BalancedDraws(self.trainer, self.unpack_batch)
+            self._draws = BalancedDraws(self, self.unpack_batch)
 
     def on_train_start(self) -> None:
         super().on_train_start()

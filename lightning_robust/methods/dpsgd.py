@@ -21,7 +21,7 @@ from lightning_robust.privacy._batch_norm import batch_norm_layers
 from lightning_robust.privacy._gradients import ClippedSum
 from lightning_robust.privacy._ledger import Ledger, Mechanism
 from lightning_robust.privacy._randomness import Randomness
-from lightning_robust.privacy._statement import privacy_statement
+from lightning_robust.privacy._statement import privacy_statement, set_aside_if_higher
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
 STATEMENT_FILE = "privacy_statement.json"
@@ -113,6 +113,13 @@ class DPSGD(RobustModule):
 
     # One step
 
+    def _apply_batch_transfer_handler(self, *args: Any, **kwargs: Any) -> Any:
+        # Lightning has no public hook between the last transfer hook and the callbacks. Unsealed batches are refused.
+        batch = super()._apply_batch_transfer_handler(*args, **kwargs)
+        if self._feed is not None and self.trainer.training:
+            self._feed.seal(batch)
+        return batch
+
     def training_step(self, batch: Any, batch_idx: int) -> None:
         if self._feed is None or self._steps_allowed < 1:
             raise ValueError("DPSGD takes steps only inside `Trainer.fit`, and only while its budget lasts.")
@@ -126,6 +133,7 @@ class DPSGD(RobustModule):
         if self.insecure_seed is None:
             # Under a known seed, one more record would visibly shift the dropout masks of the others.
             self._randomness.seed_torch(self.device)
+        self._feed.refuse_edits(batch)
         records = self._feed.admit(self.unpack_batch(batch))
         norms = self._sum.add(records.inputs, records.target, at_a_time=self.max_physical_batch_size)
         if isinstance(self.clipping, BoundedAdaptiveClipping):
@@ -196,7 +204,7 @@ class DPSGD(RobustModule):
         super().on_train_start()
         for layer in batch_norm_layers(self.model):
             layer.eval()
-        empty = self._feed.check(self, self.unpack_batch)
+        empty, self._first_epoch = self._feed.check(self, self.unpack_batch), self.current_epoch
         plan = ClippedSum(self.model, self.clipping, self.criterion).plan(empty.inputs, empty.target)
         if plan.general and self.global_rank == 0:
             _log.info(f"{len(plan.general)} parameters, such as {min(plan.general)}, take the slower per-record route.")
@@ -212,8 +220,16 @@ class DPSGD(RobustModule):
         folder = self.trainer.log_dir
         if self.global_rank == 0 and folder is not None and "://" not in folder and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._statement_path = Path(folder) / STATEMENT_FILE
+            if (aside := set_aside_if_higher(self._statement_path, self.epsilon)) is not None:
+                _log.warning(f"This folder holds a run that spent more ε. Its statement is now {aside}.")
         if allowed < 1:
             self._stop()
+
+    def on_train_epoch_start(self) -> None:
+        if self.current_epoch != self._first_epoch:
+            # A hook may start to mix records in a later epoch.
+            self._feed.check_coupling(self, self.unpack_batch)
+        super().on_train_epoch_start()
 
     def on_train_epoch_end(self) -> None:
         self.log("privacy/epsilon", self.epsilon, prog_bar=True, sync_dist=True, reduce_fx="max")

@@ -180,14 +180,20 @@ class PMH(RobustModule):
             seed_epoch(self._run_seed, self.current_epoch, self.global_rank)
             seed_batch(self._run_seed, self.current_epoch, -1, self.global_rank, self.device)
             covariance = self.covariance if self._estimator is None else self._estimate(self._estimator)
-            if self.water_filling and self.matching.weight > 0:
+            per_position = self.matching.broadcast is not None
+            # Water-filling spends a penalty's budget; augmentation draws from the nuisance itself.
+            if self.water_filling and self.matching.weight > 0 and self.control != "augmentation":
                 covariance = nuisance.water_fill(covariance, self.matching.weight)
             if self.control == "isotropic":
-                covariance = nuisance.isotropic_control(covariance)
+                size, covariance = covariance.dimension, nuisance.isotropic_control(covariance)
+                if per_position and size is not None:
+                    # Without its size, it would not say which axes make up a position.
+                    covariance = nuisance.DiagonalCovariance(covariance.variances.expand(size))
             elif self.control == "wrong":
                 covariance = nuisance.wrong_control(covariance, seed=self._run_seed)
             elif self.control == "signal":
-                covariance = nuisance.signal_control(covariance, self._training_data(), encode=self._encode)
+                data = self._training_data()
+                covariance = nuisance.signal_control(covariance, data, encode=self._encode, per_position=per_position)
         self.matching.covariance = covariance.to(self.device)
         broadcast_from_first_rank(covariance.buffers())
 

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -53,7 +54,7 @@ class SelfDistillation(AdversarialTraining):
 
     def training_loss(self, batch: Batch) -> Tensor:
         if not self._is_distilling:
-            drawn = self.transfer_batch_to_device(self._draws.draw(len(batch.target)), self.device, 0)
+            drawn = move_data_to_device(self._draws.draw(len(batch.target)), self.device)
             batch = drawn._replace(inputs=drawn.inputs.to(batch.inputs.dtype))
         return super().training_loss(batch)
 
@@ -76,7 +77,7 @@ class SelfDistillation(AdversarialTraining):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage == "fit":
-            self._draws = BalancedDraws(self.trainer, self.unpack_batch)
+            self._draws = BalancedDraws(self, self.unpack_batch)
 
     def on_train_start(self) -> None:
         super().on_train_start()

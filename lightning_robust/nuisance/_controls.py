@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_robust.nuisance._covariance import NEGLIGIBLE, Covariance, IsotropicCovariance, LowRankCovariance
+from lightning_robust.nuisance._covariance import (
+    NEGLIGIBLE,
+    Covariance,
+    DiagonalCovariance,
+    IsotropicCovariance,
+    LowRankCovariance,
+)
 from lightning_robust.nuisance._domains import labelled_rows
 from lightning_robust.nuisance._moments import class_means
 from lightning_robust.nuisance._reading import Reading
@@ -18,19 +24,28 @@ def isotropic_control(matched: Covariance) -> IsotropicCovariance:
     return IsotropicCovariance(matched.trace() / size)
 
 
-def wrong_control(matched: Covariance, *, seed: int = 0) -> LowRankCovariance:
+def wrong_control(matched: Covariance, *, seed: int = 0) -> Covariance:
     """Wrong-W: the trace of `matched` on a random subspace of its rank. Predicted to act like the isotropic one.
+
+    A diagonal covariance has its variances shuffled instead, since its rank may be the whole dimension.
 
     >>> round(wrong_control(LowRankCovariance(2 * torch.eye(6)[:, :2])).trace(), 4)
     8.0
     """
-    draws = torch.randn(_dimension(matched), _rank(matched), generator=torch.Generator().manual_seed(seed))
+    size, generator = _dimension(matched), torch.Generator().manual_seed(seed)
+    if not matched.rank:
+        return DiagonalCovariance(matched.variances.cpu()[torch.randperm(size, generator=generator)])
+    draws = torch.randn(size, _rank(matched), generator=generator)
     return _spread(matched.trace(), torch.linalg.qr(draws).Q)
 
 
 @torch.no_grad()
 def signal_control(
-    matched: Covariance, data: Iterable[Any], *, encode: Callable[[Any], Tensor] | None = None
+    matched: Covariance,
+    data: Iterable[Any],
+    *,
+    encode: Callable[[Any], Tensor] | None = None,
+    per_position: bool = False,
 ) -> LowRankCovariance:
     """Signal-W: the trace of `matched` on the directions that best separate the class means. Predicted to hurt.
 
@@ -40,17 +55,18 @@ def signal_control(
         matched: The covariance to control for.
         data: Labelled batches. In a process group, each rank's share.
         encode: As for :meth:`Estimator.estimate`.
+        per_position: `matched` describes one position of a sequence; the class means of all positions are pooled.
     """
     size, rank = _dimension(matched), _rank(matched)
     found = class_means(labelled_rows(Reading(data=data, encode=encode), data))
     if len(found) < 2:
         raise ValueError("The signal control needs samples of at least two classes. Give it labelled training data.")
     means = torch.stack([mean for mean, _ in found.values()])
-    if means.shape[1] != size:
+    if means.shape[1] % size if per_position else means.shape[1] != size:
         raise ValueError(
             f"The covariance is over {size} values, but a sample has {means.shape[1]}. Give the data it describes."
         )
-    _, lengths, directions = torch.linalg.svd(means - means.mean(0), full_matrices=False)
+    _, lengths, directions = torch.linalg.svd((means - means.mean(0)).view(-1, size), full_matrices=False)
     spanned = int((lengths.square() > NEGLIGIBLE * lengths[0] ** 2).sum())
     if not spanned:
         raise ValueError("All classes have the same mean, so the signal control has no direction. Leave it out.")

@@ -32,6 +32,10 @@ class DomainEstimator(LowRankEstimator):
     def reads(self) -> Literal["pairs", "domains"]:
         return "pairs" if self.align == "pairs" else "domains"
 
+    @property
+    def _differences_are_a_sample(self) -> bool:
+        return self.align != "class_means"
+
     def _differences(self, reading: Reading) -> Iterator[Tensor]:
         if reading.shifted is None:
             yield from reading.paired_differences()

@@ -80,6 +80,10 @@ class LowRankEstimator(Estimator):
         super().__init__(**kwargs)
         self.rank = None if rank is None else whole_number("rank", rank, at_most=LARGEST_RANK)
 
+    @property
+    def _differences_are_a_sample(self) -> bool:
+        return True
+
     def _differences(self, reading: Reading) -> Iterable[Tensor]:
         raise NotImplementedError
 
@@ -87,4 +91,4 @@ class LowRankEstimator(Estimator):
         moment = SecondMoment(self.rank)
         for rows in self._differences(reading):
             moment.add(rows)
-        return moment.finish()
+        return moment.finish(is_sample=self._differences_are_a_sample)

@@ -34,8 +34,12 @@ class SecondMoment:
         if self.energy < torch.inf:
             self._append(differences)
 
-    def finish(self) -> LowRankCovariance:
-        """The estimate from the rows of all ranks, bit for bit the same on each."""
+    def finish(self, *, is_sample: bool = True) -> LowRankCovariance:
+        """The estimate from the rows of all ranks, bit for bit the same on each.
+
+        Args:
+            is_sample: False if the rows are all that there are, as with one per class: Σ then ends where they do.
+        """
         self._compress()
         parts = gather_objects((self.count, self.energy))
         count, energy = sum(part[0] for part in parts), sum(part[1] for part in parts)
@@ -51,6 +55,8 @@ class SecondMoment:
         trusted = size if size <= self.width else self.width // 2 + 1
         if self.width < count < 4 * size or size / 4 < count <= self.width:
             trusted = min(trusted, max(count // 2, 2))
+        if not is_sample and count <= self.width and count < size:
+            values, trusted = torch.cat([values, values.new_zeros(1)]), count + 1
         spectrum = values[: max(trusted, (self.rank or 0) + 1)]
         wanted = self.rank or suggest_rank(tuple(spectrum.tolist()), energy / count)
         covariance = LowRankCovariance(rows[: min(wanted, int(values.count_nonzero()))].T / count**0.5)

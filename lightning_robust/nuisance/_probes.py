@@ -35,10 +35,10 @@ class Probes:
         positions = [1] * (axis - 1) if broadcast == "shared" else shape[1:axis]
         self._drawn_shape = (shape[0], *positions, *shape[axis:])
 
-    def draws(self, count: int) -> Iterator[Tensor]:
+    def draws(self, count: int, generator: torch.Generator | None = None) -> Iterator[Tensor]:
         """Random probes whose outer products sum to Σ in expectation."""
         for _ in range(count):
-            rows = self._covariance.sample(math.prod(self._drawn_shape) // self._size, self._size)
+            rows = self._covariance.sample(math.prod(self._drawn_shape) // self._size, self._size, generator=generator)
             yield (rows if count == 1 else rows / math.sqrt(count)).view(self._drawn_shape).expand(self._shape)
 
     def basis(self) -> Iterator[Tensor]:

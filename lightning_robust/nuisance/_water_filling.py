@@ -50,5 +50,7 @@ def water_fill(
     if vectors is None:
         return DiagonalCovariance(filled)
     result = LowRankCovariance((vectors * filled.sqrt())[:, filled > 0])
-    result.spectrum, result.spectrum_total = covariance.spectrum, covariance.spectrum_total
+    # The eigengap is read at a covariance's rank, which must be the estimator's cut.
+    if result.rank == covariance.rank:
+        result.spectrum, result.spectrum_total = covariance.spectrum, covariance.spectrum_total
     return result

@@ -1,6 +1,8 @@
 """Rules that bound what one record adds to a sum of gradients."""
 
 import math
+from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -98,7 +100,15 @@ class BoundedAdaptiveClipping(Clipping):
         self.adaptation_rate = number("adaptation_rate", adaptation_rate, at_least=0)
         self.count_noise_ratio = number("count_noise_ratio", count_noise_ratio, above=0)
         self.normalize = normalize
-        self.register_buffer("bound", torch.tensor(max(self.initial_bound, self.lower_bound)))
+        self.register_buffer("bound", torch.tensor(max(self.initial_bound, self.lower_bound), dtype=torch.float32))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # In half precision, a small step would round back to the old bound.
+        exact = self.bound
+        super()._apply(fn, recurse)
+        if self.bound.dtype.itemsize < 4:
+            self.bound = exact.to(self.bound.device)
+        return self
 
     def count(self, norms: Tensor) -> Tensor:
         """How many `norms` exceed τ·C. A record with a non-finite gradient is not counted."""

@@ -1,13 +1,14 @@
 """Finding out, on made-up records, whether a network keeps records apart and which parameters book-keeping suits."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_leaves
 
 from lightning_robust._passes import evaluation_mode, forked_rng, seed_generators
 from lightning_robust.losses._base import CrossEntropyLoss, LossFunction, per_sample_losses
@@ -53,9 +54,10 @@ def plan_for(
         _refuse_layers(model)
         with forked_rng(inputs.device), torch.autocast(inputs.device.type, enabled=False):
             seed_generators(0, inputs.device)
-            with _without_zero_weights(model), kept_buffers(model, criterion, refuse_changes=True):
+            with _without_faint_weights(model), kept_buffers(model, criterion, refuse_changes=True):
                 probe, others = _made_up(inputs, dtype), _made_up(inputs, dtype)
                 _refuse_absorbing(model, probe)
+                _refuse_remembering(model, probe)
                 logits = _check_network(model, probe, others)
                 _check_criterion(criterion, logits, target)
                 plans[key] = _attribute(model, parameters, probe, logits.shape[-1])
@@ -124,17 +126,47 @@ def _refuse_absorbing(model: nn.Module, probe: Tensor) -> None:
             )
 
 
+@torch.no_grad()
+def _refuse_remembering(model: nn.Module, probe: Tensor) -> None:
+    """Statistics can also live in plain attributes, from where they reach predictions or the extra state."""
+    traces = []
+    for inputs in (probe.clone(), torch.ones_like(probe)):
+        seed_generators(0, probe.device)
+        model(inputs)
+        extra = [value for key, value in model.state_dict().items() if key.endswith("_extra_state")]
+        kept = [torch.as_tensor(leaf).clone() for leaf in tree_leaves(extra) if isinstance(leaf, Tensor | float)]
+        seed_generators(0, probe.device)
+        with evaluation_mode(model):
+            traces.append([*kept, *(leaf for leaf in tree_leaves(model(probe.clone())) if isinstance(leaf, Tensor))])
+    first, second = traces
+    if len(first) != len(second) or not all(_agree(a, b, _rounding(b)) for a, b in zip(first, second, strict=True)):
+        raise ValueError(
+            "The network remembers a training pass outside its parameters, so it would absorb private records "
+            "without noise. Switch its running statistics off, or keep that layer in eval mode."
+        )
+
+
 @contextmanager
-def _without_zero_weights(model: nn.Module) -> Iterator[None]:
-    """A weight that starts at zero would hide its whole branch from the checks."""
-    zeros = [(weight, weight.data) for weight in model.parameters() if weight.requires_grad and not weight.any()]
-    for weight, data in zeros:
+def _without_faint_weights(model: nn.Module) -> Iterator[None]:
+    """A weight that starts at or near zero, such as a layer scale, would hide its whole branch from the checks."""
+    faint = [(weight, weight.data) for weight in model.parameters() if weight.requires_grad and _is_faint(weight)]
+    for weight, data in faint:
         weight.data = 0.1 * torch.rand_like(data) + 0.05
     try:
         yield
     finally:
-        for weight, data in zeros:
+        for weight, data in faint:
             weight.data = data
+
+
+def _is_faint(weight: Tensor) -> bool:
+    # The entries of a wide matrix are small by design.
+    return bool((weight.detach().abs() < (1e-2 if weight.squeeze().ndim < 2 else 1e-4)).all())
+
+
+def _rounding(values: Tensor) -> float:
+    """How far two passes over batches of one shape may differ. In bf16, 16 rounding steps would hide a coupling."""
+    return min(16 * torch.finfo(values.dtype).eps, 1e-2) if values.is_floating_point() else 0
 
 
 def _made_up(inputs: Tensor, dtype: torch.dtype) -> Tensor:
@@ -155,15 +187,20 @@ def _check_network(model: nn.Module, probe: Tensor, others: Tensor) -> Tensor:
         return logits
 
     logits = run(probe)
-    rounding = torch.finfo(logits.dtype).eps
     is_apart = True
     for kept in range(_RECORDS):
         # Squares have other statistics than the records they replace.
         mixed = others.square() if others.is_floating_point() else others.clone()
         mixed[kept] = probe[kept]
-        is_apart &= _agree(run(mixed)[kept], logits[kept], 16 * rounding)
+        is_apart &= _agree(run(mixed)[kept], logits[kept], _rounding(logits))
+    # Random records share their extremes, above all integer ones. A faint record among blank ones does not.
+    beside_others, alone = probe.clone(), torch.zeros_like(probe)
+    beside_others[0] = alone[0] = (probe[0] / 2).to(probe.dtype) if probe.dtype != torch.bool else False
+    # A network may reject blank records, for instance as sequences of nothing but padding.
+    with suppress(RuntimeError, IndexError):
+        is_apart &= _agree(run(alone)[0], run(beside_others)[0], _rounding(logits))
     # Nor may a record's output depend on its place or on the batch's size. Kernels do round by size.
-    loose = max(5e-3, 16 * rounding)
+    loose = max(5e-3, 16 * torch.finfo(logits.dtype).eps)
     if not _agree(run(probe[[2, 0]]), logits[[2, 0]], loose):
         # Dropout gives other masks in another batch, so a network that draws any is compared without them.
         after_pass = torch.rand(4, device=probe.device)

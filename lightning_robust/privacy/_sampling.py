@@ -45,7 +45,10 @@ class Records(Dataset):
         if len(self.rows) == 0:
             raise ValueError("The dataloader is empty. Give it at least one sample.")
         if _has_repeats(self.dataset, self.rows):
-            raise ValueError("The training data lists a record twice, which doubles its influence. Drop the repeats.")
+            raise ValueError(
+                "The training data lists a record twice, as it is or as a changed copy, which doubles its influence. "
+                "Drop the repeats; to train under a shift, apply it as an augmentation."
+            )
         self._stacks = self.collate is default_collate or _is_own(self.collate)
         self._reads_batches = self._stacks and _is_own(type(self.dataset)) and hasattr(self.dataset, "__getitems__")
 
@@ -214,16 +217,24 @@ def _sampled_rows(loader: Any) -> Tensor:
 
 def _under_subsets(dataset: Any, rows: Tensor) -> tuple[Any, Tensor]:
     while type(dataset) is Subset:
-        dataset, rows = dataset.dataset, torch.as_tensor(dataset.indices)[rows].long() % max(1, len(dataset.dataset))
+        dataset, rows = _under_subset(dataset, rows)
     return dataset, rows
+
+
+def _under_subset(subset: Any, rows: Tensor) -> tuple[Any, Tensor]:
+    return subset.dataset, torch.as_tensor(subset.indices)[rows].long() % max(1, len(subset.dataset))
 
 
 def _has_repeats(dataset: Any, rows: Tensor) -> bool:
     """Whether two of the `rows` lead to one row of one dataset, through any `Subset` and `ConcatDataset`."""
     pending, found = [(dataset, rows)], defaultdict(list)
     while pending:
-        dataset, rows = _under_subsets(*pending.pop())
-        if type(dataset) is ConcatDataset:
+        dataset, rows = pending.pop()
+        if getattr(getattr(dataset, "inputs", None), "repeats_records", False):
+            return True
+        if isinstance(dataset, Subset) and len(dataset) == len(dataset.indices):
+            pending.append(_under_subset(dataset, rows))
+        elif isinstance(dataset, ConcatDataset):
             for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
                 start = end - len(part)  # type: ignore[arg-type]
                 pending.append((part, rows[(start <= rows) & (rows < end)] - start))

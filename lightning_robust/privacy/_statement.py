@@ -1,6 +1,10 @@
 """The privacy statement: what a run's ε means, and what it leaves out."""
 
+import itertools
+import json
 import math
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from lightning_robust.privacy._ledger import Ledger
@@ -44,3 +48,15 @@ def privacy_statement(ledger: Ledger, delta: float, clipping: str) -> dict[str, 
         "unit": UNIT,
         "not_covered": [*([] if is_secret else [_REPRODUCIBLE]), *NOT_COVERED],
     }
+
+
+def set_aside_if_higher(path: Path, epsilon: float) -> Path | None:
+    """Rename a statement of more than `epsilon`, which may be all that covers the checkpoints beside it."""
+    if not path.is_file():
+        return None
+    with suppress(ValueError, KeyError, TypeError):
+        stated = json.loads(path.read_bytes())["epsilon"]
+        if (math.inf if stated is None else stated) <= epsilon * (1 + 1e-6):
+            return None
+    names = (path.with_stem(f"{path.stem}-v{version}") for version in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))

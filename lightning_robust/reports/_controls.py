@@ -146,11 +146,14 @@ def controls(
     if not matched:
         error = next(failure["error"] for failure in comparison.failures if failure["method"] == "matched")
         raise ValueError(f"The matched arm cannot run. {error}")
+    # Where water-filling cut the matched arm's Σ further, augmentation still holds the estimate as it was.
+    unfilled = [folder / done["folder"] for done in comparison.runs if done["method"] == "augmentation"]
+    gaps = (_stored_eigengap(run_folder / "final.ckpt") for run_folder in (matched[0], *unfilled[:1]))
     report = ControlsReport(
         comparison=comparison,
         metric=metric,
         predictions=judge(comparison, metric, tolerance),
-        eigengap=_stored_eigengap(matched[0] / "final.ckpt"),
+        eigengap=next(filter(None, gaps), None),
     )
     _write(report, folder)
     return report

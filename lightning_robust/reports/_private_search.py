@@ -96,6 +96,12 @@ def private_search(
         plans, deltas = zip(*(runs.rehearse(choice, monitor) for choice in choices), strict=True)
         if len(set(deltas)) > 1:
             raise ValueError("The candidates differ in `target_delta`. Give all of them one δ.")
+        if getattr(runs.data, "_holds_out_validation", False):
+            warnings.warn(
+                "The search ranks its runs on a split of the training data. The winner and its score reveal those "
+                "records, and ε does not cover them. If they are private, give the source a public validation set.",
+                stacklevel=2,
+            )
         curve, best, randomness = count.curve(plans), None, Randomness()
         with warnings.catch_warnings(action="ignore"):
             for _ in range(count.draw(randomness)):

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_robust import ERM
+from lightning_robust import ERM, AdversarialTraining
 from lightning_robust.attacks import FGSM, PGD, AutoAttack
 from lightning_robust.callbacks import AttackEvaluation
 from tests.adversarial.support import linear_problem, truly_robust
@@ -138,3 +138,11 @@ def test_names_and_stages_keep_several_attacks_apart():
 def test_bad_arguments_are_named(options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         AttackEvaluation(**options)
+
+
+def test_without_an_attack_it_takes_the_methods_own_budget():
+    layer, inputs, target = linear_problem()
+    data, module = DataLoader(TensorDataset(inputs, target), 16), AdversarialTraining(layer, attack=PGD(0.1))
+    exact, at_the_default = (truly_robust(layer, inputs, target, eps).float().mean().item() for eps in (0.1, 8 / 255))
+    assert exact < at_the_default
+    assert scores(module, [AttackEvaluation()], data)["test/robust_accuracy"] == pytest.approx(exact)

@@ -198,6 +198,32 @@ def test_masked_gradients_do_not_pass_as_robustness(make, mask):
     assert result.masked.any() and result.adversarial.isfinite().all()
 
 
+@pytest.mark.filterwarnings("ignore:The network's input gradient")
+def test_restarts_never_clear_a_masked_sample():
+    layer, inputs, target = linear_problem(size=200)
+    partly_flat = nn.Sequential(Apply(lambda x: torch.where((x[:, :1] * 997).sin() > 0, x, x.detach())), layer)
+    once, often = (PGD(0.02, steps=1, restarts=count).evaluate(partly_flat, inputs, target) for count in (1, 8))
+    assert once.masked.any() and (often.robust <= once.robust).all()
+
+
+def test_a_gradient_that_points_elsewhere_warns():
+    layer, inputs, target = linear_problem(size=400, features=64)
+
+    def shuffled_gradient(x):
+        return x.detach() + x.roll(1, 1) - x.roll(1, 1).detach()
+
+    with pytest.warns(UserWarning, match="too high"):
+        PGD(0.01).evaluate(nn.Sequential(Apply(shuffled_gradient), layer), inputs, target)
+    with warnings.catch_warnings(action="error"):
+        PGD(0.01).evaluate(layer, inputs, target)
+
+
+def test_probabilities_in_place_of_logits_warn():
+    layer, inputs, target = linear_problem(classes=3)
+    with pytest.warns(UserWarning, match="Return logits"):
+        PGD(0.01).evaluate(nn.Sequential(layer, nn.Softmax(1)), inputs, target)
+
+
 def test_a_sample_that_is_wrong_when_clean_or_nan_is_not_robust():
     inputs, target = torch.full((4, 1), 0.5), torch.zeros(4, dtype=torch.long)
     wrong_only_here = Apply(lambda x: torch.cat([(x - 0.5).abs(), torch.full_like(x, 1e-6)], 1))

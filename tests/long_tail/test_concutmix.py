@@ -3,12 +3,12 @@ import math
 
 import pytest
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningDataModule
 from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
-from lightning_robust import ConCutMix
+from lightning_robust import ConCutMix, SelfDistillation
 from lightning_robust.batch import Batch
 from lightning_robust.methods._contrastive import balanced_contrastive_loss, random_view
 from lightning_robust.penalties import ConfusionSpectralPenalty
@@ -151,3 +151,20 @@ class Stream(IterableDataset):
 def test_unsuitable_data_is_refused(data, message):
     with pytest.raises(ValueError, match=message):
         fitted(DataLoader(data, 3))
+
+
+class ScaledOnDevice(LightningDataModule):
+    def train_dataloader(self):
+        inputs, target, _ = blobs().tensors
+        return DataLoader(TensorDataset(255 * inputs, target), 16)
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] / 255, batch[1]
+
+
+@pytest.mark.parametrize("method", [ConCutMix, SelfDistillation])
+def test_balanced_draws_pass_through_the_transfer_hooks(method):
+    model, brightest = network(), []
+    model.register_forward_pre_hook(lambda layer, args: brightest.append(args[0].max()) if layer.training else None)
+    quiet_trainer(max_epochs=4).fit(method(model), ScaledOnDevice())
+    assert max(brightest) <= 1

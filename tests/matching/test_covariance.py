@@ -131,6 +131,11 @@ def test_water_filling_keeps_the_eigenvectors_and_the_trace():
     assert_close(dense(filled), basis * allocation @ basis.T)
 
 
+def test_water_filling_does_not_move_the_eigengap_to_its_own_cut():
+    estimate = LowRankCovariance.from_matrix(torch.diag(torch.tensor([9.0, 2.0, 1e-3, 1e-6, 1e-6])), rank=3)
+    assert len(estimate.spectrum) > 3 and len(water_fill(estimate, 0.3).spectrum) == 0
+
+
 def test_controls_have_the_matched_trace_and_their_own_directions():
     matched = LowRankCovariance(3 * torch.eye(40)[:, :2])
     target = torch.arange(300) % 3
@@ -142,6 +147,13 @@ def test_controls_have_the_matched_trace_and_their_own_directions():
     assert_close(wrong.eigenpairs()[0], torch.tensor([9.0, 9.0]))
     assert dense(wrong).diag()[:2].sum() < 4
     assert not torch.equal(wrong.factor, wrong_control(matched, seed=1).factor)
+
+
+def test_the_wrong_control_of_a_full_diagonal_is_not_isotropic():
+    variances = torch.arange(1.0, 13.0)
+    shuffled = dense(wrong_control(DiagonalCovariance(variances))).diag()
+    assert_close(shuffled.sort().values, variances)
+    assert not torch.equal(shuffled, variances)
 
 
 def test_the_projection_removes_the_range_and_nothing_else():

@@ -108,3 +108,17 @@ class Doubling(LightningModule):
 def test_a_module_without_linear_layers_is_followed_at_its_output():
     (scores,) = quiet_trainer(callbacks=[DriftEvaluation()]).test(Doubling(), loader(200, 100), verbose=False)
     assert scores["test/embedding_drift"] == pytest.approx(4 * 16 * 1e-4, rel=0.1)
+
+
+def test_a_head_on_frozen_features_is_followed_at_its_logits():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, 8).requires_grad_(False), nn.Linear(8, 3))
+    found = evaluate(model, DriftEvaluation(), loader(1500, 500))["test/embedding_drift"]
+    assert found == pytest.approx(1e-4 * (model[2].weight @ model[1].weight).square().sum().item(), rel=0.1)
+
+
+@pytest.mark.parametrize(("broadcast", "gain"), [("independent", 4), ("shared", 16)])
+def test_a_covariance_of_one_position_is_spread_over_the_sequence(broadcast, gain):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(16, 3))
+    nn.init.ones_(model[1].weight)
+    callback = DriftEvaluation(LowRankCovariance(torch.eye(4)[:, :1]), broadcast=broadcast)
+    assert evaluate(model, callback, loader(1500, 500))["test/embedding_drift"] == pytest.approx(3 * gain, rel=0.12)

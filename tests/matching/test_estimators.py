@@ -60,6 +60,13 @@ def test_domain_estimators_cancel_the_signal(align):
     assert_close(dense(projector), 2 * BASIS @ BASIS.T, atol=0.05, rtol=0)
 
 
+def test_class_means_keep_one_direction_for_each_class():
+    target, moves = torch.arange(60) % 6, torch.eye(SIZE)[:6]
+    with warnings.catch_warnings(action="error"):
+        found = DomainEstimator().estimate([(torch.zeros(60, SIZE), target)], [(moves[target], target)])
+    assert_close(dense(found), moves.T @ moves / 6)
+
+
 def test_isotropic_estimator_finds_the_variance():
     assert IsotropicEstimator().estimate(as_pairs(0.5 * torch.randn(2000, SIZE))).variance == pytest.approx(0.25, 0.03)
 

@@ -124,6 +124,21 @@ def test_controls_move_the_trace_once(control):
     assert matched.rank == 2
 
 
+@pytest.mark.parametrize("control", ["isotropic", "wrong", "signal"])
+def test_controls_of_one_position_keep_its_size_and_trace(control):
+    matched = LowRankCovariance(2 * torch.eye(4)[:, :1])
+    module = PMH(network(), covariance=matched, broadcast="independent", control=control)
+    fit(module, max_steps=1)
+    assert (module.covariance.dimension, module.covariance.trace()) == (4, pytest.approx(4))
+
+
+def test_the_augmentation_control_is_not_water_filled():
+    matched = LowRankCovariance(torch.eye(16)[:, :2] * torch.tensor([3.0, 0.1]))
+    module = PMH(network(), covariance=matched, water_filling=True, control="augmentation")
+    fit(module, max_steps=1)
+    assert_close(dense(module.covariance), dense(matched))
+
+
 def test_the_augmentation_control_adds_draws_and_takes_one_pass():
     model, seen = network(), []
     model.register_forward_pre_hook(lambda module, args: seen.append(args[0]) if module.training else None)

@@ -345,6 +345,34 @@ def test_networks_that_couple_records_are_refused(forward):
         clipped_gradients(Custom(forward, a=linear()), torch.rand(5, 4), torch.arange(5) % 2, RULES[0])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_coupling_behind_a_layer_scale_is_refused(dtype):
+    model = Custom(lambda m, x: m.a(x + m.scale * x.mean(0)), a=linear(), scale=torch.full((4,), 1e-6)).to(dtype)
+    with pytest.raises(ValueError, match="couples records"):
+        clipped_gradients(model, torch.rand(5, 4, dtype=dtype), torch.arange(5) % 2, RULES[0])
+
+
+def test_scaling_integer_inputs_by_the_batchs_maximum_is_refused():
+    model = Custom(lambda m, x: m.a(x / x.max()), a=nn.Linear(256, 2))
+    with pytest.raises(ValueError, match="couples records"):
+        clipped_gradients(model, torch.randint(256, (5, 256), dtype=torch.uint8), torch.arange(5) % 2, RULES[0])
+
+
+def test_running_statistics_in_a_plain_attribute_are_refused():
+    def forward(self, inputs):
+        if self.training:
+            self.mean = 0.9 * getattr(self, "mean", 0) + 0.1 * inputs.detach().mean(0)
+        return self.a(inputs if self.training else inputs - getattr(self, "mean", 0))
+
+    with pytest.raises(ValueError, match="remembers a training pass"):
+        clipped_gradients(Custom(forward, a=linear()), torch.rand(5, 4), torch.arange(5) % 2, RULES[0])
+
+
+def test_the_adaptive_bound_is_not_cast_to_half_precision():
+    bound = BoundedAdaptiveClipping(initial_bound=1.001).bfloat16().bound
+    assert_close(bound, torch.tensor(1.001), rtol=0, atol=0)
+
+
 def keep_a_mean(self, inputs):
     self.mean.data.lerp_(inputs.mean(0), 0.01)
     return inputs

@@ -136,6 +136,14 @@ def test_the_statement_of_a_run_that_dies_covers_its_last_checkpoint():
     assert json.loads(Path("privacy_statement.json").read_text())["steps"] == 11
 
 
+def test_a_cheaper_run_in_the_same_folder_keeps_the_higher_statement():
+    costly, cheap = private(), private(noise_multiplier=5.0)
+    for module in (costly, cheap):
+        fit(module)
+    stated = {path.name: json.loads(path.read_text())["epsilon"] for path in Path().glob("*.json")}
+    assert stated == {"privacy_statement-v1.json": costly.epsilon, "privacy_statement.json": cheap.epsilon}
+
+
 def test_the_command_line_tests_a_searchs_winner_from_its_checkpoint_alone(monkeypatch, capsys):
     monkeypatch.setattr(RunCount, "draw", lambda *_: 1)
     model = ["--model=DPSGD", "--model.model=linear", "--model.noise_multiplier=2", "--data=DemographicDataModule"]
@@ -173,6 +181,14 @@ def test_a_search_releases_the_best_run_with_the_total_epsilon(monkeypatch, caps
     assert loaded.epsilon > result.epsilon
     with pytest.raises(FileExistsError, match="spend ε again"):
         search(1, monkeypatch, candidates, **options)
+
+
+def test_a_search_warns_of_held_out_validation_and_its_winner_takes_no_larger_target(monkeypatch):
+    with pytest.warns(UserWarning, match="ε does not cover them"):
+        result = search(1, monkeypatch, {"learning_rate": [0.1]}, output_dir="out")
+    longer = DPSGD.load_from_checkpoint("out/best.ckpt", noise_multiplier=None, target_epsilon=3 * result.epsilon)
+    with pytest.raises(ValueError, match="on top of a search"):
+        fit(longer, LongTailedDataModule(), max_steps=2)
 
 
 def test_a_search_that_draws_no_run_still_costs_its_epsilon(monkeypatch):

@@ -183,6 +183,11 @@ def on_ranks(ranks):
         rows = torch.randperm(64, generator=torch.Generator().manual_seed(watch.trainer.global_rank))
         with pytest.raises(ValueError, match="different training data") as refusal:
             fit(private(), DataLoader(torch.utils.data.Subset(numbered().dataset, rows), 8), **options)
+        # Sorted by class, the ranks' labels agree though their records do not.
+        inputs, target, _ = numbered().dataset[rows]
+        by_class = torch.utils.data.TensorDataset(inputs[target.argsort(stable=True)], target.sort().values)
+        with pytest.raises(ValueError, match="different training data"):
+            fit(private(), DataLoader(by_class, 8), **options)
     return same.state_dict(), drawn(watch), secret.state_dict(), drawn(noisy), noisy.gradients[0], bool(refusal)
 
 

@@ -5,13 +5,13 @@ from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils import data as D
 
 from lightning_robust import DPSGD, ERM
-from lightning_robust.data import LongTailedDataModule
+from lightning_robust.data import LongTailedDataModule, ShiftedDataModule
 from lightning_robust.losses import BalancedSoftmaxLoss
 from lightning_robust.penalties import Penalty
 from lightning_robust.privacy import compute_epsilon
@@ -78,6 +78,10 @@ def mix(batch, probability=0.3):
     return [0.7 * inputs + 0.3 * inputs.roll(1, 0) if torch.rand(()) < probability else inputs, *rest]
 
 
+class Selection(D.Subset):
+    pass
+
+
 class Hooked(LightningDataModule):
     def __init__(self, hook):
         super().__init__()
@@ -102,6 +106,7 @@ class Hooked(LightningDataModule):
         (lambda: D.DataLoader(RECORDS, 8, sampler=D.RandomSampler(range(9))), "how often records come"),
         (lambda: D.DataLoader(D.Subset(RECORDS, [0, 1, 63, -1]), 2), "lists a record twice"),
         (lambda: D.DataLoader(RECORDS + D.Subset(RECORDS, [7]), 8), "lists a record twice"),
+        (lambda: D.DataLoader(Selection(RECORDS, [0, 1, 1]), 2), "lists a record twice"),
         (lambda: numbered(collate_fn=lambda samples: mix(D.default_collate(samples))), "couples records"),
         (lambda: Hooked(mix), "couples records"),
         (lambda: Hooked(lambda batch: [torch.cat([column, column]) for column in batch]), "not as one row"),
@@ -122,6 +127,36 @@ def test_data_that_cannot_be_sampled_by_record_is_refused_and_gets_no_epsilon(da
 def test_the_datamodules_mixing_and_balanced_sampling_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         fit(private("linear"), LongTailedDataModule(**options))
+
+
+def test_training_on_a_record_and_its_shifted_copy_is_refused():
+    with pytest.raises(ValueError, match="changed copy"):
+        fit(private("linear"), ShiftedDataModule(train_on_shifted=True))
+
+
+class MixesInPlace(Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        batch[0].lerp_(batch[0].roll(1, 0), 0.3)
+
+
+class MixesInTheStep(DPSGD):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(mix(batch, probability=1), batch_idx)
+
+
+@pytest.mark.parametrize(("method", "callbacks"), [(DPSGD, [MixesInPlace()]), (MixesInTheStep, [])])
+def test_a_batch_that_is_edited_after_the_checks_is_refused(method, callbacks):
+    module = method(network(), noise_multiplier=1, sample_rate=0.9)
+    with pytest.raises(ValueError, match="batch was changed"):
+        fit(module, callbacks=callbacks)
+    assert module.ledger.steps == 0
+
+
+def test_a_hook_that_starts_to_mix_in_a_later_epoch_is_refused_then():
+    module = private()
+    with pytest.raises(ValueError, match="couples records"):
+        fit(module, Hooked(lambda batch: mix(batch) if module.current_epoch else batch), max_epochs=2)
+    assert module.ledger.steps == 8
 
 
 def test_a_hook_that_treats_each_record_alone_is_accepted():
