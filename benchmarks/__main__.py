@@ -2,13 +2,12 @@
 
 import argparse
 import importlib
-import logging
 import pkgutil
-import warnings
 
 import torch
 
 import benchmarks
+from benchmarks.harness import use_one_quiet_thread
 
 
 def main() -> None:
@@ -19,9 +18,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.areas) - set(areas):
         parser.error(f"no benchmark is called {unknown.pop()!r}; choose from {', '.join(areas)}")
-    torch.set_num_threads(1)
-    logging.disable(logging.INFO)
-    warnings.simplefilter("ignore")
+    use_one_quiet_thread()
     print("| figure | measured | target | met |\n| --- | --- | --- | --- |")
     for area in arguments.areas or areas:
         torch.manual_seed(0)

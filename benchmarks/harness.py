@@ -1,10 +1,12 @@
 """Interleaved timing and peak memory. Each benchmark module has ``run(device) -> Iterator[Figure]``."""
 
+import logging
 import multiprocessing
 import resource
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -30,6 +32,12 @@ class Figure:
         return (self.at_most is None or self.value <= self.at_most) and (
             self.at_least is None or self.value >= self.at_least
         )
+
+
+def use_one_quiet_thread() -> None:
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
 
 
 def clock(device: torch.device) -> float:
@@ -86,7 +94,7 @@ def peak_megabytes(work: Callable[..., Any], device: torch.device, *args: Any) -
 
 
 def _measure_peak(work: Callable[..., Any], device: torch.device, args: tuple[Any, ...]) -> float:
-    torch.set_num_threads(1)
+    use_one_quiet_thread()
     before = _peak_resident_bytes()
     work(device, *args)
     return (torch.cuda.max_memory_allocated(device) if device.type == "cuda" else _peak_resident_bytes() - before) / 1e6
