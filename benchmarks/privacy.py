@@ -23,7 +23,7 @@ OPACUS_MODES = {
     "ViT": ("hooks", "ghost"),
 }
 # The network, the batch size, and the steps and rounds to time. Noise costs the same at any batch size.
-CASES = [("MLP", 512, 8, 3), ("MLP", 4096, 3, 2), ("CNN 422k", 128, 3, 2), ("ResNet-18", 64, 2, 1), ("ViT", 16, 2, 2)]
+CASES = [("MLP", 512, 20, 6), ("MLP", 4096, 6, 5), ("CNN 422k", 128, 6, 4), ("ResNet-18", 64, 3, 4), ("ViT", 16, 4, 4)]
 
 
 def run(device: torch.device) -> Iterator[Figure]:

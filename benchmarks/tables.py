@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.harness import Figure, call_seconds, clock
+from benchmarks.harness import Figure, call_seconds
 from lightning_robust.data.sources import CelebA, Table
 from lightning_robust.data.sources._images import ImageFiles
 from lightning_robust.data.sources._sheet import Sheet
@@ -27,11 +27,9 @@ class _Annotations(CelebA):
 def run(device: torch.device) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         small, large = (_write_celeba(Path(folder, f"{scale}x"), scale * CELEBA_ROWS) for scale in (1, 10))
-        seconds = call_seconds({"small": small.load}, CPU, rounds=3)["small"]
-        yield Figure("CelebA's 202,599 annotation rows", seconds, "s", at_most=5)
-        start = clock(CPU)
-        large.load()
-        yield Figure("Ten times as many rows, against that", (clock(CPU) - start) / seconds, at_most=13)
+        times = call_seconds({"small": small.load, "large": large.load}, CPU, rounds=3)
+        yield Figure("CelebA's 202,599 annotation rows", times["small"], "s", at_most=5)
+        yield Figure("Ten times as many rows, against that", times["large"] / times["small"], at_most=13)
 
         table = _write_measurements(Path(folder, "table.csv"), rows=100_000, columns=20)
         seconds = call_seconds({"table": lambda: table.fit(table.load().train)}, CPU, rounds=1)["table"]

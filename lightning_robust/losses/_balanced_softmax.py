@@ -18,7 +18,7 @@ class BalancedSoftmaxLoss(CountedCriterion):
         class_counts: Training samples per class, n. A method fills them in from the data.
         prior_scale: τ. Above 1 favours the rare classes further; 0 is cross-entropy.
         discount: q. Weighs each loss by softmax(z)_y^q, without a gradient, so that hopeless samples count less.
-            Try 0.5 in adversarial training. Towards 1, training gives up whole classes.
+            Try 0.5 in adversarial training. It can give up the hardest class, and towards 1 several.
 
     >>> import torch
     >>> BalancedSoftmaxLoss([3, 1])(torch.zeros(2, 2), torch.tensor([0, 1]))

@@ -57,7 +57,8 @@ REMEDIES = {
     "attack": Remedy("AdversarialTraining", "It trains on attacked samples.", {"attack": _ATTACK}),
     "tail_attack": Remedy(
         "AdversarialTraining",
-        "It trains on attacked samples, corrects for the class imbalance, and discounts hopeless examples.",
+        "It trains on attacked samples, corrects for the class imbalance, and discounts hopeless examples. The "
+        "discount can give up the hardest class: if that one matters, set it to 0.",
         {"attack": _ATTACK, "criterion": {**_BALANCED_SOFTMAX, "init_args": {"prior_scale": 1.1, "discount": 0.5}}},
     ),
     # For a private model's weak classes and groups, since each method above would give up its guarantee.
