@@ -37,6 +37,12 @@ def logged(version):
         return {key: float(value) for row in csv.DictReader(file) for key, value in row.items() if value}
 
 
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_the_epochs_after_the_last_validation_are_saved(epochs):
+    path = fit("--model=ERM", *DATA, "--trainer.check_val_every_n_epoch=2", epochs=epochs)
+    assert torch.load(path, weights_only=True)["epoch"] == epochs - 1
+
+
 def test_fit_then_test_and_predict_with_only_the_checkpoint():
     path = fit("--model=CAR", "--model.weight=2", "--model.optimizer.lr=0.01", *DATA, epochs=4)
     assert main(["test", *QUIET, "--ckpt_path", path]) == 0

@@ -132,7 +132,7 @@ def test_water_filling_keeps_the_eigenvectors_and_the_trace():
 
 
 def test_water_filling_does_not_move_the_eigengap_to_its_own_cut():
-    estimate = LowRankCovariance.from_matrix(torch.diag(torch.tensor([9.0, 2.0, 1e-3, 1e-6, 1e-6])), rank=3)
+    estimate = LowRankCovariance.from_matrix(torch.diag(torch.tensor([9.0, 2.0, 1e-3, 1e-4, 1e-4])), rank=3)
     assert len(estimate.spectrum) > 3 and len(water_fill(estimate, 0.3).spectrum) == 0
 
 
