@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
 from lightning_robust._files import printable
@@ -22,6 +21,7 @@ from lightning_robust.cli._stored_settings import (
 from lightning_robust.methods import RobustModule
 from lightning_robust.methods._arguments import class_path
 from lightning_robust.methods._checkpoint import TRAINING_ONLY_ARGUMENTS
+from lightning_robust.methods._internals import save_without_waiting_for_validation
 from lightning_robust.reports._runs import DEFAULT_EPOCHS
 from lightning_robust.reports._specs import import_named_classes
 
@@ -89,7 +89,7 @@ class _CLI(LightningCLI):
         if self._command == "fit":
             settings = self.parser.settings(self.config, "fit")  # type: ignore[attr-defined]
             trainer.callbacks.append(StoreSettings(settings["data"], settings["trainer"]))
-            _save_without_waiting_for_validation(trainer)
+            save_without_waiting_for_validation(trainer)
             stored = self._record
             if stored and stored["trainer"] and _rate(stored["arguments"]) != _rate(self.model.hparams):
                 warnings.warn(
@@ -143,14 +143,6 @@ def _check_output(output: Path, samples: str | Path | None) -> None:
     is_input = samples is not None and output.resolve() == Path(samples).expanduser().resolve()
     if is_input or output.suffix == ".ckpt" or output.is_dir():
         raise ValueError(f"--output is {output}, which the table must not replace. Name a new .csv file.")
-
-
-def _save_without_waiting_for_validation(trainer: Any) -> None:
-    """If validation skips epochs, Lightning saves only after it, and the epochs after the last one would be lost."""
-    if (trainer.check_val_every_n_epoch or 1) > 1:
-        for saver in trainer.checkpoint_callbacks:
-            if isinstance(saver, ModelCheckpoint) and saver.monitor is None and saver._save_on_train_epoch_end is None:
-                saver._save_on_train_epoch_end = True
 
 
 class _RequireLastCheckpoint(Callback):

@@ -42,6 +42,14 @@ def save_if_time_is_up(trainer: Trainer, saver: ModelCheckpoint) -> None:
         saver._save_last_checkpoint(trainer, candidates)
 
 
+def save_without_waiting_for_validation(trainer: Any) -> None:
+    """If validation skips epochs, Lightning saves only after it, and the epochs after the last one would be lost."""
+    if (trainer.check_val_every_n_epoch or 1) > 1:
+        for saver in trainer.checkpoint_callbacks:
+            if isinstance(saver, ModelCheckpoint) and saver.monitor is None and saver._save_on_train_epoch_end is None:
+                saver._save_on_train_epoch_end = True
+
+
 def average_network_only(callback: WeightAveraging, module: Any) -> None:
     """Make the callback's copy share everything but the network with `module`, and average that alone."""
     averaged: Any = callback._average_model
