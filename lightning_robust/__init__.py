@@ -53,9 +53,11 @@ _PACKAGES = [
     "nuisance",
     "penalties",
     "privacy",
+    "protocols",
     "reports",
     "schedules",
     "sharpness",
+    "tasks",
 ]
 __all__ = [*_METHODS, *_REPORTS]
 

@@ -10,7 +10,7 @@ import yaml
 from lightning.pytorch import LightningDataModule, LightningModule
 
 from lightning_robust.cli import main
-from lightning_robust.reports._specs import build
+from lightning_robust.config._specs import build
 from tests.support import ROOT
 
 CONFIGS = {str(path.relative_to(ROOT / "configs")): path for path in sorted((ROOT / "configs").rglob("*.yaml"))}

@@ -11,10 +11,10 @@ from pathlib import Path
 import yaml
 from lightning.pytorch import LightningDataModule, Trainer
 
+from lightning_robust.config._specs import build, with_arguments
 from lightning_robust.reports import private_search
-from lightning_robust.reports._comparison import estimate
-from lightning_robust.reports._comparison_tables import format_estimate
-from lightning_robust.reports._specs import build, with_arguments
+from lightning_robust.workflows.compare._comparison import estimate
+from lightning_robust.workflows.compare._tables import format_estimate
 
 METRICS = ("balanced_accuracy", "worst_class_accuracy")
 SEARCH_OPTIONS = ("trainer", "mean_runs", "distribution", "monitor")

@@ -10,9 +10,9 @@ from torch import nn
 
 from lightning_robust import reports
 from lightning_robust.cli._saved_models import open_model, with_stored_data
-from lightning_robust.reports._audit._configs import SETTINGS_ATTRIBUTE
-from lightning_robust.reports._specs import build
-from lightning_robust.reports._subject import DIFFERENT_ENCODINGS
+from lightning_robust.config._specs import build
+from lightning_robust.workflows._subject import DIFFERENT_ENCODINGS
+from lightning_robust.workflows.audit._configs import SETTINGS_ATTRIBUTE
 
 DESCRIBED = {"data": LightningDataModule}
 

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from lightning_robust.reports import Comparison, compare
-from lightning_robust.reports._comparison_tables import format_estimate
+from lightning_robust.workflows.compare._tables import format_estimate
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from importlib import import_module
 from jsonargparse import set_parsing_settings
 
 from lightning_robust.cli._parser import Parser
-from lightning_robust.reports._specs import import_named_classes
+from lightning_robust.config._specs import import_named_classes
 
 
 def run(command: str, arguments: Sequence[str]) -> int:

@@ -79,7 +79,7 @@ def _hide_advice() -> None:
 
 
 def _message(error: Exception) -> str:
-    from lightning_robust.reports._parse_errors import plain_cause  # `--help` should not wait for torch.
+    from lightning_robust.config._parse_errors import plain_cause  # `--help` should not wait for torch.
 
     text = plain_cause(str(error).strip())
     if "Traceback (most recent call last)" in text:

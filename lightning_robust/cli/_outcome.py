@@ -7,7 +7,7 @@ from rich.console import Console
 
 from lightning_robust._files import printable
 from lightning_robust.reports import Comparison
-from lightning_robust.reports._comparison_tables import terminal_table
+from lightning_robust.workflows.compare._tables import terminal_table
 
 
 def print_outcome(comparison: Comparison, output_dir: Path, *, summary: str | None = None) -> int:

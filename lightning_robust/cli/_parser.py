@@ -8,7 +8,7 @@ from jsonargparse import Namespace
 from jsonargparse.typing import register_type
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lightning_robust.reports._parse_errors import plain_cause
+from lightning_robust.config._parse_errors import plain_cause
 
 # torchvision types some arguments, such as a rotation's degrees, as Number, which a saved config would garble.
 register_type(Number, serializer=float, deserializer=float, fail_already_registered=False)

@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
 from lightning_robust._files import printable
+from lightning_robust._lightning import save_without_waiting_for_validation
 from lightning_robust.cli._parser import Parser
 from lightning_robust.cli._predictions import write_predictions
 from lightning_robust.cli._stored_settings import (
@@ -18,12 +19,11 @@ from lightning_robust.cli._stored_settings import (
     with_checkpoint_last,
     with_stored_settings,
 )
+from lightning_robust.config._arguments import class_path
+from lightning_robust.config._specs import import_named_classes
 from lightning_robust.methods import RobustModule
-from lightning_robust.methods._arguments import class_path
 from lightning_robust.methods._checkpoint import TRAINING_ONLY_ARGUMENTS
-from lightning_robust.methods._internals import save_without_waiting_for_validation
-from lightning_robust.reports._runs import DEFAULT_EPOCHS
-from lightning_robust.reports._specs import import_named_classes
+from lightning_robust.workflows._runs import DEFAULT_EPOCHS
 
 
 def run(arguments: Sequence[str]) -> int:

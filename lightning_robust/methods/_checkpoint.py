@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from lightning.fabric.utilities.cloud_io import _load
 
-from lightning_robust.methods._arguments import NotPlainError, revive
+from lightning_robust.config._arguments import NotPlainError, revive
 
 RECORD_KEY = "lightning_robust"
 # The command line keeps the DataModule's settings here, in LightningCLI's form.

@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_robust._checks import indices_in_range, whole_number
+from lightning_robust._lightning import built_by_cli, loader_source
 from lightning_robust._passes import forked_rng
 from lightning_robust.batch import Batch, unpack_batch, unpack_inputs
 from lightning_robust.callbacks._evaluation import current_evaluation, log_figures
 from lightning_robust.callbacks._records import Columns, Records
+from lightning_robust.config import _arguments
 from lightning_robust.facts import DataFacts
-from lightning_robust.methods import _arguments, _checkpoint
+from lightning_robust.methods import _checkpoint
 from lightning_robust.methods._discovery import Discovery, check_logits, declared_facts
-from lightning_robust.methods._internals import built_by_cli, loader_source
 from lightning_robust.methods._same_data import TALLIES, check_same_data, encodes_inputs
 from lightning_robust.metrics.functional import balanced_accuracy, worst_class_accuracy, worst_group_accuracy
 from lightning_robust.models import build_model, find_head

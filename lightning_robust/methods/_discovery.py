@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from lightning_robust._checks import indices_in_range
 from lightning_robust._distributed import rank
+from lightning_robust._lightning import loader_source
 from lightning_robust._passes import evaluation_mode, forked_rng
 from lightning_robust.batch import Batch, unpack_inputs
 from lightning_robust.facts import DataFacts
-from lightning_robust.methods._internals import loader_source
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
 COUNTS = ("class_counts", "group_class_counts")

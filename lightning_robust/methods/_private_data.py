@@ -13,9 +13,9 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning_utilities import apply_to_collection
 
 from lightning_robust._distributed import gather_objects
+from lightning_robust._lightning import loader_source
 from lightning_robust.batch import Batch
 from lightning_robust.methods._classifier import Classifier
-from lightning_robust.methods._internals import loader_source
 from lightning_robust.methods._side_data import _TRANSFER_HOOKS, through_transfer_hooks
 from lightning_robust.privacy._batch_norm import batch_norm_layers
 from lightning_robust.privacy._randomness import Randomness

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveragi
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_robust._files import replacing
-from lightning_robust.methods._internals import average_network_only, save_if_time_is_up
+from lightning_robust._lightning import average_network_only, save_if_time_is_up
 
 
 def support_stock_callbacks(trainer: Any) -> None:

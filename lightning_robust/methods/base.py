@@ -15,12 +15,12 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_robust._checks import number, one_of
 from lightning_robust._distributed import broadcast_from_first_rank
+from lightning_robust._lightning import redraw_resumed_epoch
 from lightning_robust._passes import forked_rng, frozen_statistics
 from lightning_robust.batch import Batch
 from lightning_robust.losses._base import Criterion, CrossEntropyLoss, LossFunction, per_sample_losses
 from lightning_robust.methods._checkpoint import RECORD_KEY, pass_again_message, read_record
 from lightning_robust.methods._classifier import Classifier
-from lightning_robust.methods._internals import redraw_resumed_epoch
 from lightning_robust.methods._loss_watch import NON_FINITE_REMEDY, LossWatch
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
 from lightning_robust.methods._trainer_support import support_stock_callbacks

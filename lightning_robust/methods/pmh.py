@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from lightning_robust import nuisance
 from lightning_robust._checks import one_of, whole_number
 from lightning_robust._distributed import broadcast_from_first_rank
+from lightning_robust._lightning import loader_source
 from lightning_robust._passes import evaluation_mode
 from lightning_robust.batch import Batch
 from lightning_robust.methods._checkpoint import RECORD_KEY, read_record
-from lightning_robust.methods._internals import loader_source
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
 from lightning_robust.methods._side_data import extra_loader, has_transfer_hooks, own_share, through_transfer_hooks
 from lightning_robust.methods._warm_up import warn_if_still_warming_up

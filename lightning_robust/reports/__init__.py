@@ -1,11 +1,11 @@
 """Comparisons and audits: tables, intervals, plots and pages."""
 
-from lightning_robust.reports._audit import AuditReport, audit
-from lightning_robust.reports._compare import compare
-from lightning_robust.reports._comparison import Comparison
-from lightning_robust.reports._controls import ControlsReport, controls
-from lightning_robust.reports._export import export
-from lightning_robust.reports._private_search import SearchResult, private_search
+from lightning_robust.workflows._controls import ControlsReport, controls
+from lightning_robust.workflows._private_search import SearchResult, private_search
+from lightning_robust.workflows.audit import AuditReport, audit
+from lightning_robust.workflows.compare._comparison import Comparison
+from lightning_robust.workflows.compare._run import compare
+from lightning_robust.workflows.export import export
 
 __all__ = [
     "AuditReport",

@@ -15,12 +15,12 @@ from lightning_robust.data import DemographicDataModule
 from lightning_robust.data.sources import Table
 from lightning_robust.models import build_model
 from lightning_robust.reports import export
-from lightning_robust.reports._audit import AuditReport
-from lightning_robust.reports._audit._configs import ConfigWriter
-from lightning_robust.reports._audit._findings import Finding
-from lightning_robust.reports._audit._remedies import REMEDIES
-from lightning_robust.reports._subject import Subject
 from lightning_robust.schedules import StepDecay
+from lightning_robust.workflows._subject import Subject
+from lightning_robust.workflows.audit import AuditReport
+from lightning_robust.workflows.audit._configs import ConfigWriter
+from lightning_robust.workflows.audit._findings import Finding
+from lightning_robust.workflows.audit._remedies import REMEDIES
 from tests.audit.models import CLEAN_ONLY, Blobs, RowReader, run
 from tests.support import loader, quiet_trainer
 

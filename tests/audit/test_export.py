@@ -18,7 +18,7 @@ from lightning_robust.data.sources import Table
 from lightning_robust.models import build_model, use_cosine_head
 from lightning_robust.privacy import replace_batch_norm
 from lightning_robust.reports import export
-from lightning_robust.reports._export import _graphs
+from lightning_robust.workflows.export import _graphs
 from tests.audit.models import RowReader
 from tests.support import network, quiet_trainer
 

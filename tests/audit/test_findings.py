@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_robust.reports._audit._findings import find_weaknesses
-from lightning_robust.reports._audit._population import Population
-from lightning_robust.reports._audit._tallies import Tallies
+from lightning_robust.workflows.audit._findings import find_weaknesses
+from lightning_robust.workflows.audit._population import Population
+from lightning_robust.workflows.audit._tallies import Tallies
 
 GROUPS = ["young & north", "young & south", "old & north", "old & south"]
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from lightning_robust.reports import _extremes as E
-from lightning_robust.reports import _proportions as P
+from lightning_robust.evaluation import _extremes as E
+from lightning_robust.evaluation import _proportions as P
 
 RUNS = 400
 # Three standard errors under 95% at this many runs.

@@ -12,7 +12,7 @@ from lightning_robust.cli import main
 from lightning_robust.data import ShiftedDataModule
 from lightning_robust.nuisance import AugmentationEstimator, IsotropicEstimator
 from lightning_robust.reports import Comparison, ControlsReport, controls
-from lightning_robust.reports._controls import judge
+from lightning_robust.workflows._controls import judge
 from tests.support import network
 
 

@@ -11,8 +11,8 @@ import torch
 from lightning_robust.facts import DataFacts
 from lightning_robust.methods._discovery import declared_facts
 from lightning_robust.metrics._long_tail import shot_masks
-from lightning_robust.reports._audit._samples import Samples
-from lightning_robust.reports._subject import Subject
+from lightning_robust.workflows._subject import Subject
+from lightning_robust.workflows.audit._samples import Samples
 
 # Below this ratio of the largest class to the smallest, "head" and "tail" would only name noise.
 LEAST_IMBALANCE = 1.5

@@ -20,8 +20,8 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_robust._files import replacing, write_json
+from lightning_robust.config._specs import build, build_trainer, fingerprint
 from lightning_robust.penalties import Penalty
-from lightning_robust.reports._specs import build, build_trainer, fingerprint
 
 FORMAT_VERSION = 1
 DEFAULT_EPOCHS = 30

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from lightning_robust.reports._proportions import Estimate, Sums, ratios
+from lightning_robust.evaluation._proportions import Estimate, Sums, ratios
 
 
 class Tally:

@@ -1,5 +1,5 @@
 """A trained classifier as files that need nothing from this library."""
 
-from lightning_robust.reports._export._run import export
+from lightning_robust.workflows.export._run import export
 
 __all__ = ["export"]

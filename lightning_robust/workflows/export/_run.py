@@ -16,10 +16,10 @@ from lightning_robust._files import write_json
 from lightning_robust._passes import forked_rng
 from lightning_robust.methods import RobustModule
 from lightning_robust.methods._discovery import declared_facts
-from lightning_robust.reports._export._graphs import TOLERANCE, largest_error, require_onnx, save_onnx, save_program
-from lightning_robust.reports._export._inputs import describe_inputs
-from lightning_robust.reports._export._script import NoScriptError, build_from, network_script
-from lightning_robust.reports._subject import Subject, restore_encoders
+from lightning_robust.workflows._subject import Subject, restore_encoders
+from lightning_robust.workflows.export._graphs import TOLERANCE, largest_error, require_onnx, save_onnx, save_program
+from lightning_robust.workflows.export._inputs import describe_inputs
+from lightning_robust.workflows.export._script import NoScriptError, build_from, network_script
 
 FORMAT_VERSION = 1
 _FILES = ("weights.pt", "network.py", "model.pt2", "model.onnx", "model.onnx.data")

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lightning_robust._files import printable, write_csv, write_text
-from lightning_robust.reports._comparison import Comparison, Estimate, shown_metrics
+from lightning_robust.workflows.compare._comparison import Comparison, Estimate, shown_metrics
 
 _SHARES = ("accuracy", "disparity", "parity", "odds")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_robust.reports._proportions import ALPHA, Estimate, Sums, bounds
+from lightning_robust.evaluation._proportions import ALPHA, Estimate, Sums, bounds
 
 
 @dataclass(frozen=True)

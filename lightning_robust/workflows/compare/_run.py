@@ -12,12 +12,12 @@ from torch import nn
 
 from lightning_robust._checks import one_of, whole_number
 from lightning_robust._files import write_json, write_text
-from lightning_robust.reports._comparison import Comparison, direction
-from lightning_robust.reports._comparison_plots import write_plots
-from lightning_robust.reports._comparison_tables import write_tables
-from lightning_robust.reports._progress import RunProgress
-from lightning_robust.reports._runs import Run, Runner
-from lightning_robust.reports._specs import is_yaml, merged, read_spec, with_arguments
+from lightning_robust.config._specs import is_yaml, merged, read_spec, with_arguments
+from lightning_robust.workflows._progress import RunProgress
+from lightning_robust.workflows._runs import Run, Runner
+from lightning_robust.workflows.compare._comparison import Comparison, direction
+from lightning_robust.workflows.compare._plots import write_plots
+from lightning_robust.workflows.compare._tables import write_tables
 
 _ENTRY_KEYS = ("class_path", "init_args", "dict_kwargs", "model", "data", "trainer", "candidates")
 _MOST_RUNS = 100_000

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_robust._files import printable, replacing
-from lightning_robust.reports._comparison import Comparison, Estimate, direction, shown_metrics
-from lightning_robust.reports._comparison_tables import heading, is_share
+from lightning_robust.workflows.compare._comparison import Comparison, Estimate, direction, shown_metrics
+from lightning_robust.workflows.compare._tables import heading, is_share
 
 _TRADE_OFFS = (("balanced_accuracy", "worst_class_accuracy"), ("accuracy", "demographic_parity"))
 _BLUE, _GREY = "#1f5fa8", "#777777"

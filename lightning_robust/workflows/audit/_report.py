@@ -10,10 +10,11 @@ from torch import nn
 
 from lightning_robust import methods
 from lightning_robust._files import printable
+from lightning_robust.config._arguments import revive
+from lightning_robust.config._specs import build, read_spec
 from lightning_robust.methods import RobustModule
-from lightning_robust.methods._arguments import revive
-from lightning_robust.reports._audit._thresholds import HEADLINES
-from lightning_robust.reports._audit._wording import (
+from lightning_robust.workflows.audit._thresholds import HEADLINES
+from lightning_robust.workflows.audit._wording import (
     budget_text,
     difference_unit,
     epsilon_text,
@@ -22,7 +23,6 @@ from lightning_robust.reports._audit._wording import (
     shortened,
     unit_of,
 )
-from lightning_robust.reports._specs import build, read_spec
 
 _ENDS = ("value", "low", "high")
 _BUILDING_ARGUMENTS = ("model", "model_options", "pretrained")

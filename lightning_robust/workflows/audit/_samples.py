@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset,
 
 from lightning_robust.batch import Batch
 from lightning_robust.methods._discovery import Discovery
-from lightning_robust.reports._subject import Subject
+from lightning_robust.workflows._subject import Subject
 
 
 class Samples:

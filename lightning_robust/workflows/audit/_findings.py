@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_robust.reports._audit._population import Population
-from lightning_robust.reports._audit._tallies import Tallies
-from lightning_robust.reports._audit._wording import budget_text, corruption_text, percent, points, quoted
-from lightning_robust.reports._proportions import ALPHA, Estimate, Sums, difference, each, lag_p_values, overall
+from lightning_robust.evaluation._proportions import ALPHA, Estimate, Sums, difference, each, lag_p_values, overall
+from lightning_robust.workflows.audit._population import Population
+from lightning_robust.workflows.audit._tallies import Tallies
+from lightning_robust.workflows.audit._wording import budget_text, corruption_text, percent, points, quoted
 
 # With enough samples any gap is significant; these are the least that is worth a finding.
 LEAST_GAP = 0.05

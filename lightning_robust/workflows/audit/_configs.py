@@ -11,11 +11,11 @@ from typing import Any
 import yaml
 
 from lightning_robust._files import printable, write_text
+from lightning_robust.config._arguments import NotPlainError, class_path, describe
 from lightning_robust.methods import ERM
-from lightning_robust.methods._arguments import NotPlainError, class_path, describe
-from lightning_robust.reports._audit._findings import Finding
-from lightning_robust.reports._audit._remedies import REMEDIES
-from lightning_robust.reports._subject import Subject
+from lightning_robust.workflows._subject import Subject
+from lightning_robust.workflows.audit._findings import Finding
+from lightning_robust.workflows.audit._remedies import REMEDIES
 
 # Where the command line leaves the settings that it built a DataModule from, which no guess can better.
 SETTINGS_ATTRIBUTE = "_lightning_robust_settings"

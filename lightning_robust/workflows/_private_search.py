@@ -18,15 +18,15 @@ from torch import nn
 
 from lightning_robust._checks import one_of
 from lightning_robust._files import replacing, write_json
+from lightning_robust.config._arguments import NotPlainError, describe
+from lightning_robust.config._specs import build, build_trainer, read_spec, with_arguments
 from lightning_robust.methods import DPSGD
-from lightning_robust.methods._arguments import NotPlainError, describe
 from lightning_robust.methods._checkpoint import DATA_SETTINGS_KEY
 from lightning_robust.methods.dpsgd import STATEMENT_FILE
 from lightning_robust.privacy._accounting import Phase, renyi_curve, renyi_to_epsilon
 from lightning_robust.privacy._randomness import Randomness
 from lightning_robust.privacy._search import Distribution, RunCount
-from lightning_robust.reports._runs import DEFAULT_EPOCHS, _quiet
-from lightning_robust.reports._specs import build, build_trainer, read_spec, with_arguments
+from lightning_robust.workflows._runs import DEFAULT_EPOCHS, _quiet
 
 FORMAT_VERSION = 1
 _MOST_CANDIDATES = 1000

@@ -16,8 +16,8 @@ from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from lightning_robust.methods._arguments import NotPlainError, describe
-from lightning_robust.reports._parse_errors import PACKAGES_WITH_CLASSES, plain_cause
+from lightning_robust.config._arguments import NotPlainError, describe
+from lightning_robust.config._parse_errors import PACKAGES_WITH_CLASSES, plain_cause
 
 
 def import_named_classes() -> None:

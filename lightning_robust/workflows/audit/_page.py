@@ -12,9 +12,9 @@ from typing import Any
 import jinja2
 from torch import Tensor
 
-from lightning_robust.reports._audit import _wording
-from lightning_robust.reports._audit._tallies import Mistake
-from lightning_robust.reports._audit._thresholds import HEADLINES
+from lightning_robust.workflows.audit import _wording
+from lightning_robust.workflows.audit._tallies import Mistake
+from lightning_robust.workflows.audit._thresholds import HEADLINES
 
 _MOST_ROWS = 12
 _MOST_COLUMNS = 8

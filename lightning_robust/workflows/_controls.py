@@ -13,14 +13,14 @@ from torch import nn
 
 from lightning_robust._checks import number
 from lightning_robust._files import printable, write_json, write_text
+from lightning_robust.config._specs import build, read_spec, with_arguments
 from lightning_robust.methods._checkpoint import read_checkpoint
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.methods.pmh import PMH
 from lightning_robust.nuisance import Eigengap, IsotropicCovariance, IsotropicEstimator, eigengap, isotropic_control
-from lightning_robust.reports._compare import compare
-from lightning_robust.reports._comparison import Comparison, Estimate, direction
-from lightning_robust.reports._comparison_tables import format_estimate
-from lightning_robust.reports._specs import build, read_spec, with_arguments
+from lightning_robust.workflows.compare._comparison import Comparison, Estimate, direction
+from lightning_robust.workflows.compare._run import compare
+from lightning_robust.workflows.compare._tables import format_estimate
 
 FORMAT_VERSION = 1
 _ARMS = {

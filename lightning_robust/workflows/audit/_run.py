@@ -20,20 +20,20 @@ from lightning_robust import __version__
 from lightning_robust._checks import one_of, whole_number
 from lightning_robust._files import write_csv, write_json, write_text
 from lightning_robust._passes import evaluation_mode, seed_generators
-from lightning_robust.reports._audit._configs import ConfigWriter
-from lightning_robust.reports._audit._findings import find_weaknesses
-from lightning_robust.reports._audit._measure import Examiner
-from lightning_robust.reports._audit._page import render_page
-from lightning_robust.reports._audit._population import read_population
-from lightning_robust.reports._audit._report import CSV_HEADER, AuditReport, csv_rows
-from lightning_robust.reports._audit._samples import Samples
-from lightning_robust.reports._audit._sections import sections
-from lightning_robust.reports._audit._settings import Settings, choose_settings
-from lightning_robust.reports._audit._tallies import Tallies
-from lightning_robust.reports._audit._thresholds import read_thresholds
-from lightning_robust.reports._audit._wording import figure_text
-from lightning_robust.reports._runs import DEFAULT_EPOCHS
-from lightning_robust.reports._subject import Subject, restore_encoders
+from lightning_robust.workflows._runs import DEFAULT_EPOCHS
+from lightning_robust.workflows._subject import Subject, restore_encoders
+from lightning_robust.workflows.audit._configs import ConfigWriter
+from lightning_robust.workflows.audit._findings import find_weaknesses
+from lightning_robust.workflows.audit._measure import Examiner
+from lightning_robust.workflows.audit._page import render_page
+from lightning_robust.workflows.audit._population import read_population
+from lightning_robust.workflows.audit._report import CSV_HEADER, AuditReport, csv_rows
+from lightning_robust.workflows.audit._samples import Samples
+from lightning_robust.workflows.audit._sections import sections
+from lightning_robust.workflows.audit._settings import Settings, choose_settings
+from lightning_robust.workflows.audit._tallies import Tallies
+from lightning_robust.workflows.audit._thresholds import read_thresholds
+from lightning_robust.workflows.audit._wording import figure_text
 
 FORMAT_VERSION = 1
 

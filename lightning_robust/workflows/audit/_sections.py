@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from lightning_robust.reports._audit._population import Population
-from lightning_robust.reports._audit._tallies import Tallies
-from lightning_robust.reports._audit._thresholds import HEADLINES
-from lightning_robust.reports._extremes import disparity, disparity_difference, worst, worst_difference
-from lightning_robust.reports._proportions import Estimate, Sums, balanced, bounds, each, overall
+from lightning_robust.evaluation._extremes import disparity, disparity_difference, worst, worst_difference
+from lightning_robust.evaluation._proportions import Estimate, Sums, balanced, bounds, each, overall
+from lightning_robust.workflows.audit._population import Population
+from lightning_robust.workflows.audit._tallies import Tallies
+from lightning_robust.workflows.audit._thresholds import HEADLINES
 
 Plain = dict[str, Any]
 _MOST_CONFUSIONS = 10

@@ -14,10 +14,10 @@ from lightning_robust.attacks import PGD
 from lightning_robust.batch import Batch
 from lightning_robust.corruptions import corrupt
 from lightning_robust.corruptions._corrupt import check_shape
-from lightning_robust.reports._audit._samples import Samples
-from lightning_robust.reports._audit._settings import Settings
-from lightning_robust.reports._audit._tallies import Mistake, Tallies
-from lightning_robust.reports._subject import Subject, predictions
+from lightning_robust.workflows._subject import Subject, predictions
+from lightning_robust.workflows.audit._samples import Samples
+from lightning_robust.workflows.audit._settings import Settings
+from lightning_robust.workflows.audit._tallies import Mistake, Tallies
 
 MOST_GROUPS = 1_000
 MOST_CELLS = 5_000_000

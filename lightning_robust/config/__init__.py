@@ -1,0 +1,1 @@
+"""Objects as plain values, for checkpoints, config files and the command line."""

@@ -1,0 +1,51 @@
+"""The contract between what is predicted and everything that trains or scores it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lightning_robust.batch import Batch, unpack_batch, unpack_inputs
+
+#: Named values whose first axis runs over samples.
+Columns = dict[str, Tensor]
+
+
+class Task(ABC):
+    """Says what a network predicts. It holds no state, and knows neither the method nor the Trainer."""
+
+    def unpack(self, batch: Any) -> Batch:
+        """A dataloader's batch as inputs, targets and groups."""
+        return unpack_batch(batch)
+
+    def unpack_inputs(self, batch: Any) -> Any:
+        """The inputs of a batch that may have no targets."""
+        return unpack_inputs(batch)
+
+    def outputs(self, network: Callable[..., Any], inputs: Any) -> Tensor:
+        """Call `network`, and return its outputs in the form that the other methods take."""
+        return self.read_outputs(network(inputs))
+
+    @abstractmethod
+    def read_outputs(self, returned: Any) -> Tensor:
+        """The outputs within what a network `returned`. Raises if they do not suit this task."""
+
+    def check_targets(self, outputs: Tensor, target: Tensor) -> None:  # noqa: B027
+        """Raise if `target` does not go with `outputs`. May wait for the device."""
+
+    @abstractmethod
+    def losses(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """One loss per sample, ``(B,)``."""
+
+    @abstractmethod
+    def scores(self, outputs: Tensor, target: Tensor) -> Columns:
+        """The few values per sample that `summarise` needs."""
+
+    @abstractmethod
+    def summarise(self, columns: Columns) -> Mapping[str, Tensor | float]:
+        """The figures to log, from all samples' `scores` and, if the data has groups, a ``group`` column."""
+
+    @abstractmethod
+    def predict(self, outputs: Tensor) -> Tensor:
+        """What `predict_step` returns, such as probabilities."""

@@ -1,0 +1,1 @@
+"""What users run on a model: audits, comparisons, searches and exports. `reports` holds their public names."""

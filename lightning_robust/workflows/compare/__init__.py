@@ -1,0 +1,1 @@
+"""Methods trained over seeds, with intervals and paired differences."""
