@@ -114,6 +114,10 @@ class RobustModule(Classifier):
     def prepare(self) -> None:
         """Size the method's own state from `facts`. Runs before each fit, and before a checkpoint is restored."""
 
+    def own_penalties(self) -> Sequence[Penalty]:
+        """The method's own terms, each kept in an attribute. They are prepared and added before `penalties`."""
+        return ()
+
     def sample_losses(self, logits: Tensor, target: Tensor) -> Tensor:
         """The criterion's loss for each sample, ``(B,)``."""
         return per_sample_losses(self.criterion, logits, target)
@@ -138,17 +142,18 @@ class RobustModule(Classifier):
         if isinstance(network, PerturbedNetwork):
             model = network.model
             return network.run(lambda: self.objective(model, batch, update=update, task_loss=task_loss))
+        penalties = [*self.own_penalties(), *self.penalties]
         with ExitStack() as extra_pass:
             if not update:
                 extra_pass.enter_context(frozen_statistics(network))
                 extra_pass.enter_context(forked_rng(self.device))
             with ExitStack() as watching:
-                watched = [watching.enter_context(penalty.watch(network)) for penalty in self.penalties]
+                watched = [watching.enter_context(penalty.watch(network)) for penalty in penalties]
                 logits = network(batch.inputs)
             self._check_labels(logits, batch.target)
             total = loss = (task_loss or self.task_loss)(logits, batch)
             seen = {"model": network, "logits": logits, "task_loss": loss, **batch._asdict()}
-            for penalty, recorded in zip(self.penalties, watched, strict=True):
+            for penalty, recorded in zip(penalties, watched, strict=True):
                 total = total + penalty.penalize(Step(**seen, progress=self.progress, update=update, watched=recorded))
         return total
 
@@ -187,7 +192,7 @@ class RobustModule(Classifier):
         if stage == "fit":
             if callable(prepare_criterion := getattr(self.criterion, "prepare", None)):
                 prepare_criterion(self.facts)
-            for penalty in self.penalties:
+            for penalty in (*self.own_penalties(), *self.penalties):
                 penalty.prepare(self.model, self.facts, head=self.head)
             self.prepare()
 
