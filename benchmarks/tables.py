@@ -10,7 +10,7 @@ import torch
 from benchmarks.harness import Figure, call_seconds
 from lightning_robust.data.sources import CelebA, Table
 from lightning_robust.data.sources._images import ImageFiles
-from lightning_robust.data.sources._sheet import Sheet
+from lightning_robust.data.tables._sheet import Sheet
 
 CELEBA_ROWS = 202_599
 CPU = torch.device("cpu")

@@ -100,7 +100,7 @@ def test_config_runs(name, tmp_path):
 def test_a_search_is_repeated_with_and_without_the_floor(capsys):
     config = on_digits(yaml.safe_load(CONFIGS["studies/privacy_search.yaml"].read_text()))
     Path("search.yaml").write_text(yaml.safe_dump(config | {"trainer": {"max_steps": 2}, "mean_runs": 1.01}))
-    runpy.run_path(str(ROOT / "configs/studies/repeat_search.py"))["main"](Path("search.yaml"), 2)
+    runpy.run_path(str(ROOT / "studies/repeat_search.py"))["main"](Path("search.yaml"), 2)
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:]]
     assert [row[0] for row in rows] == ["| 0", "| 0.1"]
     assert all(float(row[-1].strip("| ")) > 1 for row in rows)

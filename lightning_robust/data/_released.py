@@ -12,7 +12,8 @@ from torch.utils.data import Subset
 
 from lightning_robust.batch import Batch
 from lightning_robust.corruptions._suite import Suite
-from lightning_robust.data.sources._images import describe_impostor, find_images, read_image
+from lightning_robust.data._local_files import describe_bad_download
+from lightning_robust.data.sources._images import find_images, read_image
 
 _LAYOUTS = (
     "It must hold labels.npy and <corruption>.npy as CIFAR-10-C and CIFAR-100-C do, or "
@@ -120,7 +121,7 @@ class ReleasedSuite(Suite):
         try:
             return np.load(path, mmap_mode="r", allow_pickle=False)
         except (ValueError, EOFError) as error:
-            cause = describe_impostor(path) or "is incomplete, or not a NumPy array"
+            cause = describe_bad_download(path) or "is incomplete, or not a NumPy array"
             raise ValueError(f"{path} {cause}. Download it again.") from error
 
 

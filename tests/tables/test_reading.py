@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from openpyxl import Workbook
 
 from lightning_robust.data.sources import Table, _table_files, _text_files
-from lightning_robust.data.sources._table_files import read_table
+from lightning_robust.data.tables._reader import read_table
 from tests.tables.support import HEADER, ROWS, csv_text, fitted, inputs_of, labels_of, write
 
 CLEAN = csv_text()

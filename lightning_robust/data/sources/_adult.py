@@ -7,8 +7,8 @@ from typing import Any
 from lightning_robust.data.sources._column_source import find_file
 from lightning_robust.data.sources._download import download_files
 from lightning_robust.data.sources._feature_source import FeatureSource
-from lightning_robust.data.sources._sheet import Sheet
-from lightning_robust.data.sources._table_files import read_table
+from lightning_robust.data.tables._reader import read_table
+from lightning_robust.data.tables._sheet import Sheet
 
 _URL = "https://archive.ics.uci.edu/ml/machine-learning-databases/adult/"
 _CHECKSUMS: dict[str, str | None] = {

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_robust.data.sources._column_source import TEST, TRAIN, VAL, AnnotatedImages
-from lightning_robust.data.sources._sheet import Origin, Sheet
-from lightning_robust.data.sources._table_files import read_table
-from lightning_robust.data.sources._text_files import check_file, check_length, collect, opened
+from lightning_robust.data.tables._reader import read_table
+from lightning_robust.data.tables._sheet import Origin, Sheet
+from lightning_robust.data.tables._text import check_file, check_length, collect, opened
 
 _FILE = "image_id"
 _PARTITIONS = {"0": TRAIN, "1": VAL, "2": TEST}

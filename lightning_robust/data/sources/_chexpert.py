@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from lightning_robust._checks import one_of
 from lightning_robust.data.sources._column_source import AnnotatedImages
-from lightning_robust.data.sources._sheet import Categories, Sheet
-from lightning_robust.data.sources._table_files import read_table
+from lightning_robust.data.tables._reader import read_table
+from lightning_robust.data.tables._sheet import Categories, Sheet
 
 _COLUMNS = ("Path", "Sex", "Age", "Frontal/Lateral", "AP/PA")
 _FINDINGS = (

@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from lightning_robust.data._local_files import describe_bad_download
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._download import download_files, where_to_put
-from lightning_robust.data.sources._images import describe_impostor, unlabelled_images
+from lightning_robust.data.sources._images import unlabelled_images
 from lightning_robust.data.sources._split import Split
 
 _MAX_FILE_BYTES = 1_000_000_000
@@ -67,7 +68,7 @@ class _CifarSource(Source):
                     if name in self._files and member.isfile() and (file := archive.extractfile(member)):
                         contents[name] = file.read()
         except (tarfile.TarError, EOFError, OSError, zlib.error):
-            cause = describe_impostor(path) or "is truncated or damaged"
+            cause = describe_bad_download(path) or "is truncated or damaged"
             raise ValueError(f"{path} {cause}. Delete it and get it again.") from None
         if missing := [name for name in self._files if name not in contents]:
             raise ValueError(f"{path} lacks {', '.join(missing)}. Delete it and get it again.")
@@ -130,7 +131,7 @@ def _unpickle(path: Path, content: bytes) -> dict[str, Any]:
         values = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
         return {_as_text(key): value for key, value in values.items()}
     except (pickle.UnpicklingError, EOFError, AttributeError, IndexError, TypeError, ValueError) as error:
-        cause = (path.is_file() and describe_impostor(path)) or f"cannot be read: {error}"
+        cause = (path.is_file() and describe_bad_download(path)) or f"cannot be read: {error}"
         raise ValueError(f"{path} {cause}. Delete it and get it again.") from None
 
 

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from lightning_robust.data.sources import _labels
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._images import ImageFiles, channel_count, height_and_width, unlabelled_images
-from lightning_robust.data.sources._sheet import Categories, Sheet
 from lightning_robust.data.sources._split import Inputs, Split
+from lightning_robust.data.tables import _rules
+from lightning_robust.data.tables._sheet import Categories, Sheet
 
 TRAIN, VAL, TEST = range(3)
 _PART_NAMES = ("training", "validation", "test")
@@ -44,14 +44,14 @@ class ColumnSource(Source):
         rename_classes: dict[str, str] | None = None,
         rename_groups: dict[str, str] | None = None,
     ) -> None:
-        self.target = _labels.check_rules("target", target)
-        self.group = None if group is None else _labels.check_rules("group", group)
+        self.target = _rules.check_rules("target", target)
+        self.group = None if group is None else _rules.check_rules("group", group)
         self.where, self.rename_classes, self.rename_groups = where, rename_classes, rename_groups
 
     def load(self) -> SourceData:
         sheet = self._read()
         if self.where is not None:
-            sheet = sheet.select(_labels.rows_where(sheet, self.where))
+            sheet = sheet.select(_rules.rows_where(sheet, self.where))
         sheet, classes, groups = self._label(sheet)
         parts, units = self._parts(sheet), self._units(sheet)
         _check_parts(sheet, parts, classes, units)
@@ -84,11 +84,11 @@ class ColumnSource(Source):
         return None
 
     def _rules(self) -> list[str]:
-        return [rule for rules in (self.target, self.group, self.where) for rule in _labels.as_list(rules)]
+        return [rule for rules in (self.target, self.group, self.where) for rule in _rules.as_list(rules)]
 
     def _label(self, sheet: Sheet) -> tuple[Sheet, Categories, Categories | None]:
         rules = {"class": self.target} | ({} if self.group is None else {"group": self.group})
-        found = {kind: _labels.read_labels(sheet, rule, kind) for kind, rule in rules.items()}
+        found = {kind: _rules.read_labels(sheet, rule, kind) for kind, rule in rules.items()}
         complete = np.all([part.codes >= 0 for parts in found.values() for part in parts], axis=0)
         if not complete.all():
             self._report_incomplete(sheet, complete)
@@ -96,12 +96,12 @@ class ColumnSource(Source):
         labels = {}
         for kind, parts in found.items():
             parts = [Categories(codes[complete], names) for codes, names in parts]
-            for index, rule in enumerate(_labels.as_list(rules[kind])):
+            for index, rule in enumerate(_rules.as_list(rules[kind])):
                 # A value may have occurred only in rows that were left out; a condition's sides must both remain.
-                if _labels.is_plain_column(sheet, rule):
-                    parts[index] = _labels.without_unused(parts[index])
+                if _rules.is_plain_column(sheet, rule):
+                    parts[index] = _rules.without_unused(parts[index])
             option = "rename_classes" if kind == "class" else "rename_groups"
-            labels[kind] = _labels.renamed(sheet, _labels.intersect(sheet, parts, kind), getattr(self, option), option)
+            labels[kind] = _rules.renamed(sheet, _rules.intersect(sheet, parts, kind), getattr(self, option), option)
         if len(labels["class"].names) < 2:
             raise ValueError(
                 f"Every row of {sheet.path} has the class {labels['class'].names[0]!r}. Choose a `target` with at "
@@ -112,7 +112,7 @@ class ColumnSource(Source):
     def _report_incomplete(self, sheet: Sheet, complete: np.ndarray) -> None:
         row = complete.argmin()
         only_row = sheet.select(np.arange(len(sheet)) == row)
-        columns = _labels.columns_in(self._rules(), sheet)
+        columns = _rules.columns_in(self._rules(), sheet)
         column = next((name for name in columns if only_row.categories(name).codes[0] < 0), columns[0])
         written = sheet.cell(column, row)
         cause = f"{sheet.place(row)}: {column!r} " + (f"is {written!r}, a missing value" if written else "has no value")

@@ -7,9 +7,9 @@ from typing import Any
 
 from lightning_robust.data.sources._column_source import find_file
 from lightning_robust.data.sources._feature_source import FeatureSource
-from lightning_robust.data.sources._sheet import Origin, Sheet, column_key
-from lightning_robust.data.sources._table_files import read_table
-from lightning_robust.data.sources._text_files import check_file, check_length, collect, delimited_records, opened
+from lightning_robust.data.tables._reader import read_table
+from lightning_robust.data.tables._sheet import Origin, Sheet, column_key
+from lightning_robust.data.tables._text import check_file, check_length, collect, delimited_records, opened
 
 _FILES = ("dutch.csv", "dutch_census_2001.arff", "dutch_census_2001.csv", "dutch.arff")
 _LAYOUT = (

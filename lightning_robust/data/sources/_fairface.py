@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_robust.data.sources._column_source import AnnotatedImages
-from lightning_robust.data.sources._sheet import Sheet
-from lightning_robust.data.sources._table_files import read_table
+from lightning_robust.data.tables._reader import read_table
+from lightning_robust.data.tables._sheet import Sheet
 
 _COLUMNS = ("file", "age", "gender", "race")
 _MIN_AGES = {

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from lightning_robust.data.sources._column_source import ColumnSource
-from lightning_robust.data.sources._encoder import FORMAT_VERSION, EncodedRows, Encoding, feature_names
-from lightning_robust.data.sources._labels import as_list, columns_in
-from lightning_robust.data.sources._sheet import Sheet
 from lightning_robust.data.sources._split import Inputs, Split
+from lightning_robust.data.tables._encoder import FORMAT_VERSION, EncodedRows, Encoding, feature_names
+from lightning_robust.data.tables._rules import as_list, columns_in
+from lightning_robust.data.tables._sheet import Sheet
 
 
 class FeatureSource(ColumnSource):

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lightning_robust._checks import whole_number
 from lightning_robust._files import printable
+from lightning_robust.data._local_files import describe_bad_download
 from lightning_robust.data.sources._split import Split
 
 MAX_FILE_PIXELS = 150_000_000
@@ -131,17 +132,6 @@ def upright_size(path: str | Path) -> tuple[int, int]:
         return image.size if is_on_its_side else (image.height, image.width)
 
 
-def describe_impostor(path: str | Path) -> str | None:
-    """How to end a sentence about a file that a failed download left, or None if it is not one."""
-    with Path(path).open("rb") as file:
-        start = file.read(512).removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if start.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
-        return "is an HTML page, which a failed download leaves behind"
-    if start.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the file itself"
-    return None if start else "is empty"
-
-
 def find_images(folder: Path) -> list[str]:
     """The images anywhere under `folder`, as sorted paths relative to it with forward slashes."""
     return [name for name in find_files(folder) if is_image(name)]
@@ -211,7 +201,7 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ValueError(f"The image {path} has more than {MAX_FILE_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
-        cause = describe_impostor(path) or f"is damaged, or in none of the formats {', '.join(_FORMATS)}"
+        cause = describe_bad_download(path) or f"is damaged, or in none of the formats {', '.join(_FORMATS)}"
         raise ValueError(f"The image {path} {cause}. Replace or remove it.") from None
     except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
         raise ValueError(f"The image {path} cannot be read: {error}. Replace or remove it.") from None

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_robust.data.sources._column_source import AnnotatedImages
-from lightning_robust.data.sources._sheet import Categories, Sheet
-from lightning_robust.data.sources._table_files import read_table
+from lightning_robust.data.tables._reader import read_table
+from lightning_robust.data.tables._sheet import Categories, Sheet
 
 _KEYS = ("person", "imagenum")
 _IMAGE_FOLDERS = ("lfw-deepfunneled", "lfw_funneled", "lfw")

@@ -7,11 +7,11 @@ from typing import ClassVar
 
 import torch
 
+from lightning_robust.data._local_files import describe_bad_download
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._images import (
     ImageFiles,
     channel_count,
-    describe_impostor,
     height_and_width,
     unlabelled_images,
 )
@@ -134,7 +134,7 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The stripped lines of a text file that are not blank; there is at least one."""
     if path.stat().st_size > MAX_LIST_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MAX_LIST_BYTES:,} bytes for a list.")
-    if cause := describe_impostor(path):
+    if cause := describe_bad_download(path):
         raise ValueError(f"{path} {cause}. Get it again.")
     with path.open("rb") as file:
         for number, raw in enumerate(file, 1):

@@ -10,9 +10,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from lightning_robust.data._local_files import describe_bad_download
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._download import download_files, where_to_put
-from lightning_robust.data.sources._images import describe_impostor, unlabelled_images
+from lightning_robust.data.sources._images import unlabelled_images
 from lightning_robust.data.sources._split import Split
 
 _FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
@@ -122,6 +123,6 @@ def _read_idx(path: Path, *, axes: int) -> Tensor:
         if len(content) != size:
             raise ValueError("it is truncated" if len(content) < size else "it is longer than its header says")
     except (ValueError, EOFError, gzip.BadGzipFile, struct.error, zlib.error) as error:
-        cause = describe_impostor(path) or f"cannot be read: {error}"
+        cause = describe_bad_download(path) or f"cannot be read: {error}"
         raise ValueError(f"{path} {cause}. Delete it and get it again.") from None
     return torch.frombuffer(content, dtype=torch.uint8).view(shape)

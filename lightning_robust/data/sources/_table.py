@@ -20,10 +20,10 @@ from lightning_robust.data.sources._images import (
     height_and_width,
     unlabelled_images,
 )
-from lightning_robust.data.sources._labels import columns_in
-from lightning_robust.data.sources._sheet import MISSING_VALUES, Categories, Sheet
 from lightning_robust.data.sources._split import Inputs, Split
-from lightning_robust.data.sources._table_files import read_table
+from lightning_robust.data.tables._reader import read_table
+from lightning_robust.data.tables._rules import columns_in
+from lightning_robust.data.tables._sheet import MISSING_VALUES, Categories, Sheet
 
 _SPLITS = {
     **dict.fromkeys(["train", "training"], TRAIN),

@@ -8,9 +8,10 @@ from typing import ClassVar
 
 import torch
 
+from lightning_robust.data._local_files import describe_bad_download
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._download import download_files, where_to_put
-from lightning_robust.data.sources._images import ImageFiles, describe_impostor, find_images, unlabelled_images
+from lightning_robust.data.sources._images import ImageFiles, find_images, unlabelled_images
 from lightning_robust.data.sources._lists import numbered_lines
 from lightning_robust.data.sources._split import Split
 
@@ -85,5 +86,5 @@ def _unpack(path: Path, folder: Path) -> None:
             archive.extractall(draft, members)
             Path(draft, _FOLDER).rename(folder)
     except (zipfile.BadZipFile, EOFError, zlib.error):
-        cause = describe_impostor(path) or "is truncated or damaged"
+        cause = describe_bad_download(path) or "is truncated or damaged"
         raise ValueError(f"{path} {cause}. Delete it and get it again.") from None

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from lightning_robust.data.sources._column_source import AnnotatedImages
 from lightning_robust.data.sources._images import find_images
-from lightning_robust.data.sources._sheet import Origin, Sheet, listing
+from lightning_robust.data.tables._sheet import Origin, Sheet, listing
 
 # Age, gender and race. The published set has names that lack the race, and the time stamp is not always well formed.
 _NAME = re.compile(r"(\d{1,3})_(\d?)_(?:(\d?)_)?\d+[^_]*")

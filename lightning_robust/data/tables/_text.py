@@ -11,8 +11,8 @@ from typing import TextIO
 import numpy as np
 import pyarrow as pa
 
-from lightning_robust.data.sources._images import describe_impostor
-from lightning_robust.data.sources._sheet import BLANKS, Origin, Sheet, column_key
+from lightning_robust.data._local_files import describe_bad_download
+from lightning_robust.data.tables._sheet import BLANKS, Origin, Sheet, column_key
 
 MAX_BYTES = 4_000_000_000
 MAX_ROWS = 20_000_000
@@ -39,7 +39,7 @@ def check_file(path: Path) -> None:
     if not path.is_file():
         raise FileNotFoundError(f"The table {path.absolute()} does not exist. Put it there, or correct the path.")
     check_size(path, size=path.stat().st_size)
-    cause = describe_impostor(path)
+    cause = describe_bad_download(path)
     # A table may open with more blank lines than that check reads.
     if cause is not None and not (cause == "is empty" and path.stat().st_size > 512):
         raise ValueError(f"{path} {cause}. Download or export the table again.")

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from lightning_robust.data.sources import _text_files
-from lightning_robust.data.sources._sheet import BLANKS, Origin, Sheet, column_key, listing
-from lightning_robust.data.sources._text_files import (
+from lightning_robust.data.tables import _text
+from lightning_robust.data.tables._sheet import BLANKS, Origin, Sheet, column_key, listing
+from lightning_robust.data.tables._text import (
     MAX_COLUMNS,
     Record,
     check_size,
@@ -63,7 +63,7 @@ def read_table(
         header_is_comment: Whether a ``#`` that opens the header has no column below it.
     """
     path = Path(path).expanduser()
-    _text_files.check_file(path)
+    _text.check_file(path)
     keys = set(map(column_key, expected))
     with path.open("rb") as file:
         signature = file.read(4)
@@ -71,7 +71,7 @@ def read_table(
         return _read_parquet(Origin(path, "row", decimal))
     if signature == b"PK\x03\x04":
         return _read_workbook(Origin(path, "row", decimal), keys, worksheet)
-    with _text_files.opened(path, encoding) as text:
+    with _text.opened(path, encoding) as text:
         preview = text.read(_PREVIEW_CHARACTERS).split("\n")
         if len(preview[0]) == _PREVIEW_CHARACTERS:
             raise ValueError(
@@ -82,7 +82,7 @@ def read_table(
         headers = {mark: _find_header(records, keys) for mark, records in previews.items()}
         delimiter = max(headers, key=lambda mark: headers[mark][:3])
         header = headers[delimiter]
-        _text_files.check_length(path, header.width)
+        _text.check_length(path, header.width)
         origin = Origin(path, "line", decimal, points_are_usual=delimiter == ",")
         text.seek(0)
         if default_header is not None and header.expected_names < 2:
@@ -161,7 +161,7 @@ def _read_parquet(origin: Origin) -> Sheet:
     if not table.num_rows:
         raise ValueError(f"{origin.path} has no rows. Export the table again.")
     names = [" ".join(name.split()) for name in table.column_names]
-    _text_files.check_header(origin.path, names)
+    _text.check_header(origin.path, names)
     columns = {}
     for name, cells in zip(names, table.columns, strict=True):
         if name.startswith("__index_level_"):  # The row numbers that pandas stores.

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_robust.data.sources._numbers import matches
-from lightning_robust.data.sources._sheet import Categories, Sheet
+from lightning_robust.data.tables._numbers import matches
+from lightning_robust.data.tables._sheet import Categories, Sheet
 
 FORMAT_VERSION = 1
 MAX_CATEGORIES = 1_000

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lightning_robust.data.sources._sheet import Categories, Sheet, listing
+from lightning_robust.data.tables._sheet import Categories, Sheet, listing
 
 MAX_LABELS = {"class": 100_000, "group": 1_000}
 

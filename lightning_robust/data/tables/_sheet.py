@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_robust._files import printable
-from lightning_robust.data.sources._numbers import evident_mark, is_ambiguous, to_numbers
+from lightning_robust.data.tables._numbers import evident_mark, is_ambiguous, to_numbers
 
 MISSING_VALUES = ("?", "NA", "N/A", "#N/A", "NaN", "null")
 BLANKS = " \t\r\n\x1a\u00a0\u2007\u2009\u200b\u202f\u3000\ufeff"

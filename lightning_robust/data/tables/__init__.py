@@ -1,0 +1,1 @@
+"""Reads tables, turns their columns into labels, and encodes the rest as vectors. The sources build on it."""
