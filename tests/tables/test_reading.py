@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openpyxl import Workbook
 
-from lightning_robust.data.sources import Table, _table_files, _text_files
+from lightning_robust.data.sources import Table
+from lightning_robust.data.tables import _reader, _text
 from lightning_robust.data.tables._reader import read_table
 from tests.tables.support import HEADER, ROWS, csv_text, fitted, inputs_of, labels_of, write
 
@@ -203,7 +204,7 @@ def test_whatever_pandas_writes_is_read_back(rows, style):
 
 
 def test_rows_survive_being_read_in_chunks(monkeypatch):
-    monkeypatch.setattr(_text_files, "_CELLS_PER_CHUNK", 10)
+    monkeypatch.setattr(_text, "_CELLS_PER_CHUNK", 10)
     assert_is_clean(write("loans.csv", CLEAN))
 
 
@@ -212,8 +213,8 @@ def test_rows_survive_being_read_in_chunks(monkeypatch):
 def test_limits_are_refused_before_any_row_is_parsed(monkeypatch, suffix, limit, value):
     write("loans.csv", CLEAN)
     pd.DataFrame(ROWS, columns=HEADER).to_parquet("loans.parquet")
-    monkeypatch.setattr(_text_files, f"MAX_{limit}", value)
-    monkeypatch.setattr(_table_files, "collect", None)
+    monkeypatch.setattr(_text, f"MAX_{limit}", value)
+    monkeypatch.setattr(_reader, "collect", None)
     with pytest.raises(ValueError, match=f"more than {value} {limit.lower()}"):
         assert_is_clean(f"loans.{suffix}")
 
@@ -221,6 +222,6 @@ def test_limits_are_refused_before_any_row_is_parsed(monkeypatch, suffix, limit,
 def test_a_workbook_is_measured_before_it_is_unpacked(monkeypatch):
     with zipfile.ZipFile("big.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/worksheets/sheet1.xml", " " * 100_000)
-    monkeypatch.setattr(_table_files, "MAX_WORKBOOK_BYTES", 10 * Path("big.xlsx").stat().st_size)
+    monkeypatch.setattr(_reader, "MAX_WORKBOOK_BYTES", 10 * Path("big.xlsx").stat().st_size)
     with pytest.raises(ValueError, match="limit for a workbook"):
         assert_is_clean("big.xlsx")
