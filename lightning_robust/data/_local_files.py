@@ -12,3 +12,9 @@ def describe_bad_download(path: str | Path) -> str | None:
     if start.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the file itself"
     return None if start else "is empty"
+
+
+def damaged(path: Path, cause: str = "is truncated or damaged") -> ValueError:
+    """The error for a publisher's file that cannot be read."""
+    cause = (path.is_file() and describe_bad_download(path)) or cause
+    return ValueError(f"{path} {cause}. Delete it and get it again.")

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from lightning_robust.data._local_files import describe_bad_download
+from lightning_robust.data._local_files import damaged
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._download import download_files, where_to_put
 from lightning_robust.data.sources._images import unlabelled_images
@@ -68,10 +68,9 @@ class _CifarSource(Source):
                     if name in self._files and member.isfile() and (file := archive.extractfile(member)):
                         contents[name] = file.read()
         except (tarfile.TarError, EOFError, OSError, zlib.error):
-            cause = describe_bad_download(path) or "is truncated or damaged"
-            raise ValueError(f"{path} {cause}. Delete it and get it again.") from None
+            raise damaged(path) from None
         if missing := [name for name in self._files if name not in contents]:
-            raise ValueError(f"{path} lacks {', '.join(missing)}. Delete it and get it again.")
+            raise damaged(path, f"lacks {', '.join(missing)}")
         return contents
 
     def _split(self, batches: list[dict[str, Any]]) -> Split:
@@ -131,8 +130,7 @@ def _unpickle(path: Path, content: bytes) -> dict[str, Any]:
         values = _ArrayUnpickler(io.BytesIO(content), encoding="latin1").load()
         return {_as_text(key): value for key, value in values.items()}
     except (pickle.UnpicklingError, EOFError, AttributeError, IndexError, TypeError, ValueError) as error:
-        cause = (path.is_file() and describe_bad_download(path)) or f"cannot be read: {error}"
-        raise ValueError(f"{path} {cause}. Delete it and get it again.") from None
+        raise damaged(path, f"cannot be read: {error}") from None
 
 
 def _read_file(path: Path) -> bytes:

@@ -16,6 +16,7 @@ from lightning_robust.data.sources._images import (
     unlabelled_images,
 )
 from lightning_robust.data.sources._split import Split
+from lightning_robust.data.tables._text import opened
 
 MAX_LIST_BYTES = 2_000_000_000
 MAX_CLASSES = 1_000_000
@@ -136,13 +137,9 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
         raise ValueError(f"{path} is larger than the limit of {MAX_LIST_BYTES:,} bytes for a list.")
     if cause := describe_bad_download(path):
         raise ValueError(f"{path} {cause}. Get it again.")
-    with path.open("rb") as file:
-        for number, raw in enumerate(file, 1):
-            try:
-                line = raw.decode().lstrip("\ufeff").strip()
-            except UnicodeDecodeError:
-                raise ValueError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.") from None
-            if line:
+    with opened(path) as file:
+        for number, text in enumerate(file, 1):
+            if line := text.lstrip("\ufeff").strip():
                 yield number, line
 
 

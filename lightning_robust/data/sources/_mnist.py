@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from lightning_robust.data._local_files import describe_bad_download
+from lightning_robust.data._local_files import damaged
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._download import download_files, where_to_put
 from lightning_robust.data.sources._images import unlabelled_images
@@ -123,6 +123,5 @@ def _read_idx(path: Path, *, axes: int) -> Tensor:
         if len(content) != size:
             raise ValueError("it is truncated" if len(content) < size else "it is longer than its header says")
     except (ValueError, EOFError, gzip.BadGzipFile, struct.error, zlib.error) as error:
-        cause = describe_bad_download(path) or f"cannot be read: {error}"
-        raise ValueError(f"{path} {cause}. Delete it and get it again.") from None
+        raise damaged(path, f"cannot be read: {error}") from None
     return torch.frombuffer(content, dtype=torch.uint8).view(shape)

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import torch
 
-from lightning_robust.data._local_files import describe_bad_download
+from lightning_robust.data._local_files import damaged
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._download import download_files, where_to_put
 from lightning_robust.data.sources._images import ImageFiles, find_images, unlabelled_images
@@ -82,9 +82,8 @@ def _unpack(path: Path, folder: Path) -> None:
         with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as draft:
             members = [member for member in archive.infolist() if member.filename.startswith(f"{_FOLDER}/")]
             if not members or sum(member.file_size for member in members) > _MAX_UNPACKED_BYTES:
-                raise ValueError(f"{path} is not the Tiny ImageNet archive. Delete it and get it again.")
+                raise damaged(path, "is not the Tiny ImageNet archive")
             archive.extractall(draft, members)
             Path(draft, _FOLDER).rename(folder)
     except (zipfile.BadZipFile, EOFError, zlib.error):
-        cause = describe_bad_download(path) or "is truncated or damaged"
-        raise ValueError(f"{path} {cause}. Delete it and get it again.") from None
+        raise damaged(path) from None

@@ -97,6 +97,7 @@ def delimited_records(
     path: Path, lines: Iterable[str], delimiter: str, *, first_line: int = 1, quote: str = '"'
 ) -> Iterator[Record]:
     """Each record of CSV text, with the line on which it starts."""
+    # Not pyarrow's reader, which gives no lines and lets an open quotation mark swallow the rest of the file.
     reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
     line = first_line
     try:
