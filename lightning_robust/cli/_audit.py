@@ -10,9 +10,8 @@ from torch import nn
 
 from lightning_robust import reports
 from lightning_robust.cli._saved_models import open_model, with_stored_data
-from lightning_robust.config._specs import build
+from lightning_robust.config import Spec
 from lightning_robust.workflows._subject import DIFFERENT_ENCODINGS
-from lightning_robust.workflows.audit._configs import SETTINGS_ATTRIBUTE
 
 DESCRIBED = {"data": LightningDataModule}
 
@@ -69,8 +68,7 @@ def audit(
         seed: Decides the subsets, the corruptions and the noise.
     """
     place = _device(device)
-    datamodule = build(data, LightningDataModule)
-    setattr(datamodule, SETTINGS_ATTRIBUTE, data)
+    datamodule = Spec(data).build(LightningDataModule)
     saved = open_model(ckpt_path, model, datamodule, model_options)
     other = (
         None

@@ -10,11 +10,10 @@ import yaml
 from lightning.pytorch import Callback
 
 from lightning_robust.methods._checkpoint import DATA_SETTINGS_KEY, read_checkpoint, read_record
+from lightning_robust.workflows._trial import LENGTH_OPTIONS
 
 _TRAINER_SETTINGS_KEY = "lightning_robust_trainer"
 _RESOLVED_BY_LIGHTNING = ("best", "last", "hpc")
-#: A resumed run keeps all three, unless one of them is given.
-LENGTH_OPTIONS = ("max_epochs", "max_steps", "max_time")
 # What shapes the training, as opposed to where it runs and logs.
 _TRAINING_OPTIONS = (
     "accumulate_grad_batches",

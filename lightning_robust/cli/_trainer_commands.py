@@ -23,7 +23,7 @@ from lightning_robust.config._arguments import class_path
 from lightning_robust.config._specs import import_named_classes
 from lightning_robust.methods import RobustModule
 from lightning_robust.methods._checkpoint import TRAINING_ONLY_ARGUMENTS
-from lightning_robust.workflows._runs import DEFAULT_EPOCHS
+from lightning_robust.workflows._trial import DEFAULT_EPOCHS
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -80,6 +80,23 @@ def describe(value: Any) -> Any:
     }
 
 
+def describe_importable(instance: Any) -> dict[str, Any]:
+    """As :func:`describe`, also for a user's importable class that keeps its arguments as attributes or hparams."""
+    cls = type(instance)
+    is_importable = cls.__module__ != "__main__" and getattr(sys.modules.get(cls.__module__), cls.__name__, 0) is cls
+    if instance is None or not is_importable:
+        raise NotPlainError
+    if cls.__module__.split(".")[0] == _PACKAGE:
+        return describe(instance)
+    stored, arguments = getattr(instance, "hparams", {}), {}
+    for name, parameter in inspect.signature(cls).parameters.items():
+        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if not is_named or not (name in stored or hasattr(instance, name)):
+            raise NotPlainError
+        arguments[name] = describe(stored[name] if name in stored else getattr(instance, name))
+    return {"class_path": class_path(cls), "init_args": arguments}
+
+
 def revive(value: Any) -> Any:
     """The inverse of :func:`describe`, also for what LightningCLI stored."""
     if isinstance(value, list):

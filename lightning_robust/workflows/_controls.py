@@ -13,7 +13,7 @@ from torch import nn
 
 from lightning_robust._checks import number
 from lightning_robust._files import printable, write_json, write_text
-from lightning_robust.config._specs import build, read_spec, with_arguments
+from lightning_robust.config import Spec
 from lightning_robust.methods._checkpoint import read_checkpoint
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.methods.pmh import PMH
@@ -116,28 +116,29 @@ def controls(
         progress: Report on standard error.
     """
     tolerance = number("tolerance", tolerance, above=0)
-    model, folder = _network_by_keyword(read_spec(model, "model")), Path(output_dir)
+    model, folder = Spec(_network_by_keyword(Spec.read(model, "model").source)), Path(output_dir)
     others = {label: _network_by_keyword(other) for label, other in (others or {}).items()}
     if taken := sorted({"ERM", *_ARMS} & set(others)):
         raise ValueError(f"`others` has the label {taken[0]!r}, which is one of the arms. Give it another.")
     for arguments in candidates or [{}]:
-        _check_matched(with_arguments(model, {"control": None, **arguments}))
-    run = partial(
-        compare, data=data, trainer=trainer, shared=_common_arguments(model), select=metric, progress=progress
-    )
+        _check_matched(model.updated({"control": None, **arguments}))
+    shared = {
+        name: value for name, value in model.arguments.items() if name in inspect.signature(RobustModule).parameters
+    }
+    run = partial(compare, data=data, trainer=trainer, shared=shared, select=metric, progress=progress)
     if candidates:
         first_seed = 1 if isinstance(seeds, int) else seeds[:1]
-        tuned = {"matched": {"model": model, "candidates": list(candidates)}}
+        tuned = {"matched": {"model": model.source, "candidates": list(candidates)}}
         trial = run(tuned, seeds=first_seed, stage="val", output_dir=folder / "tuning")
         if not trial.runs:
             raise ValueError(f"No candidate could be scored. {trial.failures[0]['error']}")
         chosen = [tried["chosen"] for tried in trial.tuning["matched"]].index(True)
-        model = with_arguments(model, candidates[chosen])
+        model = model.updated(candidates[chosen])
     changes: dict[str, dict[str, Any]] = {
         "ERM": {"covariance": None, "weight": 0.0, "control": None},
         **{label: {"control": control} for label, control in _ARMS.items()},
     }
-    arms = {label: {"model": with_arguments(model, change)} for label, change in changes.items()}
+    arms = {label: {"model": model.updated(change).source} for label, change in changes.items()}
     shown = list(dict.fromkeys(["accuracy", metric]))
     comparison = run(arms | others, seeds=seeds, stage=stage, metrics=shown, output_dir=folder)
     if candidates:
@@ -181,9 +182,10 @@ def _outcome(*, held: bool, missed: bool) -> Outcome:
     return "held" if held else "missed" if missed else "undecided"
 
 
-def _check_matched(model: Any) -> None:
+def _check_matched(spec: Spec) -> None:
+    model = spec.source
     try:
-        module = build(model, LightningModule)
+        module = spec.build(LightningModule)
     except (TypeError, ValueError) as error:
         raise ValueError(f"`model` must describe a PMH, such as functools.partial(PMH, ...). {error}") from error
     if not isinstance(module, PMH):
@@ -203,11 +205,6 @@ def _network_by_keyword(spec: Any) -> Any:
         return {**spec, "model": _network_by_keyword(spec["model"])}
     is_method = isinstance(spec, partial) and isinstance(spec.func, type) and issubclass(spec.func, RobustModule)
     return partial(spec.func, model=spec.args[0], **spec.keywords) if is_method and len(spec.args) == 1 else spec
-
-
-def _common_arguments(model: Any) -> dict[str, Any]:
-    given = model.get("init_args") or {} if isinstance(model, Mapping) else getattr(model, "keywords", {})
-    return {name: value for name, value in given.items() if name in inspect.signature(RobustModule).parameters}
 
 
 def _stored_eigengap(path: Path) -> Eigengap | None:

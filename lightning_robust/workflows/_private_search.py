@@ -3,7 +3,6 @@
 import copy
 import itertools
 import math
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -18,15 +17,15 @@ from torch import nn
 
 from lightning_robust._checks import one_of
 from lightning_robust._files import replacing, write_json
+from lightning_robust.config import Spec
 from lightning_robust.config._arguments import NotPlainError, describe
-from lightning_robust.config._specs import build, build_trainer, read_spec, with_arguments
 from lightning_robust.methods import DPSGD
 from lightning_robust.methods._checkpoint import DATA_SETTINGS_KEY
 from lightning_robust.methods.dpsgd import STATEMENT_FILE
 from lightning_robust.privacy._accounting import Phase, renyi_curve, renyi_to_epsilon
 from lightning_robust.privacy._randomness import Randomness
 from lightning_robust.privacy._search import Distribution, RunCount
-from lightning_robust.workflows._runs import DEFAULT_EPOCHS, _quiet
+from lightning_robust.workflows._trial import DEFAULT_EPOCHS, Trial, quiet
 
 FORMAT_VERSION = 1
 _MOST_CANDIDATES = 1000
@@ -89,9 +88,9 @@ def private_search(
                 f"{folder} holds a search already, and another would spend ε again. Choose a new `output_dir`."
             )
         folder.mkdir(parents=True, exist_ok=True)
-    data = read_spec(data, "data")
-    with _quiet(), isolate_rng(), tempfile.TemporaryDirectory() as scratch:
-        runs = _Runs(read_spec(method, "model"), build(data, LightningDataModule), trainer or {}, scratch)
+    data = Spec.read(data, "data")
+    with quiet(), isolate_rng():
+        runs = _Runs(Spec.read(method, "model"), data.build(LightningDataModule), trainer or {})
         # Every candidate is checked first: a refusal later on would tell what had been drawn.
         plans, deltas = zip(*(runs.rehearse(choice, monitor) for choice in choices), strict=True)
         if len(set(deltas)) > 1:
@@ -118,7 +117,7 @@ def private_search(
     epsilon = renyi_to_epsilon(curve, deltas[0]) if module is None else module.epsilon
     result = SearchResult(module=module, candidate=candidate, score=score, epsilon=epsilon, delta=deltas[0])
     if folder is not None:
-        _save(result, folder, data, {"mean_runs": mean_runs, "distribution": distribution, "monitor": monitor})
+        _save(result, folder, data.source, {"mean_runs": mean_runs, "distribution": distribution, "monitor": monitor})
     return result
 
 
@@ -126,7 +125,7 @@ class _Rehearsal(Callback):
     """Ends a fit once the module has planned its steps, before it takes any."""
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
-        raise _Planned(pl_module._planned_steps())
+        raise _Planned(pl_module._planned_steps(), len(trainer.train_dataloader.dataset))  # type: ignore[union-attr]
 
 
 class _Planned(Exception):
@@ -134,26 +133,22 @@ class _Planned(Exception):
 
 
 class _Runs:
-    def __init__(self, method: Any, data: LightningDataModule, options: Mapping[str, Any], scratch: str) -> None:
+    def __init__(self, method: Spec, data: LightningDataModule, options: Mapping[str, Any]) -> None:
         if shown := [name for name in _SILENT if options.get(name)]:
             raise ValueError(f"The Trainer's `{shown[0]}` would show the losing runs and their number. Leave it out.")
         length = {} if {"max_epochs", "max_steps"} & set(options) else {"max_epochs": DEFAULT_EPOCHS}
-        quick = {"devices": 1, "num_sanity_val_steps": 0}
-        self.options = {**quick, **length, **options, **_SILENT, "default_root_dir": scratch}
+        self.options = {**length, **options, **_SILENT}
         self.method, self.data = method, data
 
     def rehearse(self, candidate: Mapping[str, Any], monitor: str) -> tuple[Phase, float]:
         """The steps that `candidate` will take at most, and its δ."""
-        module, trainer = self._build(candidate)
-        if trainer.world_size > 1:
-            raise ValueError("A private search runs on one device. Leave out `devices`.")
+        module = self._build(candidate)
         if module.insecure_seed is not None or module.ledger.steps:
             raise ValueError("A search needs independent runs. Make a fresh module each time, without `insecure_seed`.")
-        trainer.callbacks.append(_Rehearsal())
         try:
-            trainer.fit(module, datamodule=self.data)
+            Trial(module, self.data, self.options, seed=None, callbacks=[_Rehearsal()]).fit()
         except _Planned as planned:
-            (plan,) = planned.args
+            plan, records = planned.args
         else:
             raise ValueError("A candidate would take no step. Raise its budget or the length of training.")
         if not plan.noise_multiplier or math.isinf(plan.steps):
@@ -161,28 +156,25 @@ class _Runs:
         if monitor not in (scores := self._validate(module)):
             logged = ", ".join(scores) or "nothing"
             raise ValueError(f"`monitor` is {monitor!r}, but validation logs {logged}. Name a key that it logs.")
-        return plan, module._delta_for(len(trainer.train_dataloader.dataset))
+        return plan, module._delta_for(records)
 
     def train(self, candidate: Mapping[str, Any], plan: Phase, monitor: str) -> tuple[DPSGD, float]:
-        module, trainer = self._build(candidate)
-        trainer.fit(module, datamodule=self.data)
+        module = self._build(candidate)
+        Trial(module, self.data, self.options, seed=None).fit()
         if (renyi_curve(module.ledger.phases) > renyi_curve([plan])).any():
             raise ValueError("A run spent more than its rehearsal did. `method` must build the same run every time.")
         is_finite = all(weight.isfinite().all() for weight in module.model.parameters())
         return module, self._validate(module)[monitor] if is_finite else math.nan
 
-    def _build(self, candidate: Mapping[str, Any]) -> tuple[DPSGD, Any]:
-        spec = with_arguments(self.method, candidate)
-        if isinstance(spec, nn.Module):
+    def _build(self, candidate: Mapping[str, Any]) -> DPSGD:
+        spec = self.method.updated(candidate)
+        if isinstance(spec.source, nn.Module):
             raise TypeError("`method` is a module already. Pass a callable that makes a fresh DPSGD for each run.")
         # A network or a clipping rule among the arguments would carry one run's training into the next.
-        module = copy.deepcopy(build(spec, DPSGD))
-        return module, build_trainer(self.options)
+        return copy.deepcopy(spec.build(DPSGD))
 
     def _validate(self, module: DPSGD) -> dict[str, float]:
-        trainer = build_trainer({key: value for key, value in self.options.items() if key != "limit_val_batches"})
-        results = trainer.validate(module, datamodule=self.data, verbose=False)
-        return {key: value for result in results for key, value in result.items()}
+        return Trial(module, self.data, self.options, seed=None).evaluate("val")
 
 
 def _expand(candidates: Any) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from scipy import stats
 
 from lightning_robust import ERM, SAM, compare
 from lightning_robust.cli import main
-from lightning_robust.config._specs import fingerprint
+from lightning_robust.config._fingerprint import fingerprint
 from lightning_robust.reports import Comparison
 from lightning_robust.workflows.compare._plots import pareto_front
 from tests.support import flat_weights, loader, network

@@ -1,9 +1,7 @@
 """A config for each finding: its remedy, on the audited model's own network, optimizer and data."""
 
-import inspect
 import math
 import shlex
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,14 +9,13 @@ from typing import Any
 import yaml
 
 from lightning_robust._files import printable, write_text
-from lightning_robust.config._arguments import NotPlainError, class_path, describe
+from lightning_robust.config import Spec
+from lightning_robust.config._arguments import NotPlainError, describe
 from lightning_robust.methods import ERM
 from lightning_robust.workflows._subject import Subject
 from lightning_robust.workflows.audit._findings import Finding
 from lightning_robust.workflows.audit._remedies import REMEDIES
 
-# Where the command line leaves the settings that it built a DataModule from, which no guess can better.
-SETTINGS_ATTRIBUTE = "_lightning_robust_settings"
 _KEPT_ARGUMENTS = (
     "model",
     "model_options",
@@ -108,7 +105,7 @@ class ConfigWriter:
             self._caveats.append("The config starts from scratch. Add `pretrained: true` to start from timm's weights.")
             return {"model": published["architecture"], **arguments}
         try:
-            return {"model": _describe_object(network), **arguments}
+            return {"model": Spec.of(network).source, **arguments}
         except NotPlainError:
             self._has_stand_in = True
             self._caveats.append(
@@ -120,7 +117,7 @@ class ConfigWriter:
 
     def _describe_data(self, datamodule: Any) -> dict[str, Any]:
         try:
-            return getattr(datamodule, SETTINGS_ATTRIBUTE, None) or _describe_object(datamodule)
+            return Spec.of(datamodule).source
         except NotPlainError:
             what = "a DataLoader" if datamodule is None else f"your {type(datamodule).__name__}"
             self._caveats.append(
@@ -128,23 +125,6 @@ class ConfigWriter:
                 f"{_MISSING_DATA} in the config with the import path of a DataModule."
             )
             return {"class_path": _MISSING_DATA}
-
-
-def _describe_object(instance: Any) -> dict[str, Any]:
-    """As `describe`, but also for a user's importable class that keeps its arguments as attributes or hparams."""
-    cls = type(instance)
-    is_importable = cls.__module__ != "__main__" and getattr(sys.modules.get(cls.__module__), cls.__name__, 0) is cls
-    if instance is None or not is_importable:
-        raise NotPlainError
-    if cls.__module__.split(".")[0] == "lightning_robust":
-        return describe(instance)
-    stored, arguments = getattr(instance, "hparams", {}), {}
-    for name, parameter in inspect.signature(cls).parameters.items():
-        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        if not is_named or not (name in stored or hasattr(instance, name)):
-            raise NotPlainError
-        arguments[name] = describe(stored[name] if name in stored else getattr(instance, name))
-    return {"class_path": class_path(cls), "init_args": arguments}
 
 
 def _filled(template: Any, values: Mapping[str, Any]) -> Any:

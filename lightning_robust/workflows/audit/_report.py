@@ -10,8 +10,8 @@ from torch import nn
 
 from lightning_robust import methods
 from lightning_robust._files import printable
+from lightning_robust.config import Spec
 from lightning_robust.config._arguments import revive
-from lightning_robust.config._specs import build, read_spec
 from lightning_robust.methods import RobustModule
 from lightning_robust.workflows.audit._thresholds import HEADLINES
 from lightning_robust.workflows.audit._wording import (
@@ -73,12 +73,12 @@ class AuditReport:
         configs = {finding["kind"]: finding["config"] for finding in self.findings}
         if kind not in configs:
             raise ValueError(f"The audit has no finding of the kind {kind!r}. Its findings are {list(configs)}.")
-        spec = read_spec(self.page.with_name(configs[kind]), "model")
+        spec = Spec.read(self.page.with_name(configs[kind]), "model")
         if model is None:
-            return build(spec, RobustModule)
+            return spec.build(RobustModule)
         # Not through the parser, which would train a copy of `model`.
-        own = {name: value for name, value in spec["init_args"].items() if name not in _BUILDING_ARGUMENTS}
-        return getattr(methods, spec["class_path"])(model, **revive(own))
+        own = {name: value for name, value in spec.arguments.items() if name not in _BUILDING_ARGUMENTS}
+        return getattr(methods, spec.source["class_path"])(model, **revive(own))
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))

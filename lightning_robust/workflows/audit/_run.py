@@ -20,8 +20,8 @@ from lightning_robust import __version__
 from lightning_robust._checks import one_of, whole_number
 from lightning_robust._files import write_csv, write_json, write_text
 from lightning_robust._passes import evaluation_mode, seed_generators
-from lightning_robust.workflows._runs import DEFAULT_EPOCHS
 from lightning_robust.workflows._subject import Subject, restore_encoders
+from lightning_robust.workflows._trial import DEFAULT_EPOCHS
 from lightning_robust.workflows.audit._configs import ConfigWriter
 from lightning_robust.workflows.audit._findings import find_weaknesses
 from lightning_robust.workflows.audit._measure import Examiner

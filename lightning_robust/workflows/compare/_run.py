@@ -1,20 +1,27 @@
 """Methods × seeds on one dataset."""
 
 import math
+import re
 import statistics
 import traceback
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
 
 from lightning_robust._checks import one_of, whole_number
 from lightning_robust._files import write_json, write_text
-from lightning_robust.config._specs import is_yaml, merged, read_spec, with_arguments
+from lightning_robust.config import Spec
+from lightning_robust.config._fingerprint import fingerprint, is_yaml
+from lightning_robust.config._specs import merged
+from lightning_robust.penalties import Penalty
 from lightning_robust.workflows._progress import RunProgress
-from lightning_robust.workflows._runs import Run, Runner
+from lightning_robust.workflows._trial import Trial
 from lightning_robust.workflows.compare._comparison import Comparison, direction
 from lightning_robust.workflows.compare._plots import write_plots
 from lightning_robust.workflows.compare._tables import write_tables
@@ -65,9 +72,9 @@ def compare(
     seeds = _seed_list("seeds", seeds)
     tuning_seeds = seeds[:tuning_seeds] if isinstance(tuning_seeds, int) else tuning_seeds
     tuning_seeds = _seed_list("tuning_seeds", tuning_seeds)
-    template = Run("", 0, None, read_spec(data, "data"), trainer or {})
-    arms = [_read_arm(label, entry, template, shared or {}) for label, entry in _labelled(methods).items()]
-    labels = [arm.run.label for arm in arms]
+    common = Spec.read(data, "data"), trainer or {}, shared or {}
+    arms = [_read_arm(label, entry, *common) for label, entry in _labelled(methods).items()]
+    labels = [arm.label for arm in arms]
     comparison = Comparison(
         methods=labels,
         baseline=one_of("baseline", baseline or labels[0], labels),
@@ -78,12 +85,12 @@ def compare(
     folder.mkdir(parents=True, exist_ok=True)
     total = sum(len(seeds) + len(arm.candidates) * len(tuning_seeds) for arm in arms)
     with RunProgress(total, enabled=progress) as bars:
-        study = _Study(comparison, Runner(folder / "runs", bars), bars, folder, seeded_data_arguments)
+        study = _Study(comparison, bars, folder, seeded_data_arguments)
         chosen = [study.tune(arm, [select] if isinstance(select, str) else select, tuning_seeds) for arm in arms]
         # Seed by seed, so that a method that cannot run shows it early and an interrupted study is still paired.
         for seed in seeds:
-            for run in filter(None, chosen):
-                study.score(run, seed)
+            for arm in filter(None, chosen):
+                study.score(arm, seed)
     # A study in which nothing ran must not replace the tables of one that did.
     if comparison.runs:
         write_json(folder / "results.json", comparison.to_dict())
@@ -96,64 +103,89 @@ def compare(
 
 @dataclass(frozen=True)
 class _Arm:
-    run: Run
+    """One row of the table."""
+
+    label: str
+    model: Spec
+    data: Spec
+    trainer: Spec
     candidates: Sequence[Mapping[str, Any]]
 
+    def folder(self, seed: int) -> Path:
+        settings = fingerprint([part.digest for part in (self.model, self.data, self.trainer)])
+        name = re.sub(r"[^A-Za-z0-9]+", "-", self.label).strip("-")[:40] or "method"
+        return Path("runs", f"{name}-{settings}", f"seed-{seed}")
 
-@dataclass(frozen=True)
+
 class _Study:
-    comparison: Comparison
-    runner: Runner
-    bars: RunProgress
-    folder: Path
-    seeded_data_arguments: Sequence[str]
+    def __init__(self, comparison: Comparison, bars: RunProgress, folder: Path, seeded: Sequence[str]) -> None:
+        self.comparison, self.bars, self.folder, self.seeded_data_arguments = comparison, bars, folder, seeded
+        self._last_data: dict[str, LightningDataModule] = {}
+        self._trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-    def tune(self, arm: _Arm, select: Sequence[str], seeds: Sequence[int]) -> Run | None:
-        """The run with the candidate that is best on validation data; None if none could be scored."""
+    def tune(self, arm: _Arm, select: Sequence[str], seeds: Sequence[int]) -> _Arm | None:
+        """The arm with the candidate that is best on validation data; None if none could be scored."""
         if not arm.candidates:
-            return arm.run
-        runs = [replace(arm.run, model=with_arguments(arm.run.model, arguments)) for arguments in arm.candidates]
+            return arm
+        runs = [replace(arm, model=arm.model.updated(arguments)) for arguments in arm.candidates]
         trials: list[dict[str, Any]] = []
         for number, (run, arguments) in enumerate(zip(runs, arm.candidates, strict=True), start=1):
             results = [self._attempt(run, seed, "val", f", candidate {number}") for seed in seeds]
             score = statistics.fmean(_selection_score(result and result["scores"], select) for result in results)
             plain = {key: value if is_yaml(value) else repr(value) for key, value in arguments.items()}
             trials.append({"arguments": plain, "score": score, "chosen": False})
-        self.comparison.tuning[arm.run.label] = trials
+        self.comparison.tuning[arm.label] = trials
         scored = [index for index, trial in enumerate(trials) if math.isfinite(trial["score"])]
         if not scored:
             error = f"No candidate has a defined validation {', '.join(select)}."
-            self.comparison.failures.append({"method": arm.run.label, "seed": seeds[0], "error": error})
+            self.comparison.failures.append({"method": arm.label, "seed": seeds[0], "error": error})
             return None
         best = max(scored, key=lambda index: trials[index]["score"])
         trials[best]["chosen"] = True
         return runs[best]
 
-    def score(self, run: Run, seed: int) -> None:
-        if (result := self._attempt(run, seed, self.comparison.stage)) is not None:
+    def score(self, arm: _Arm, seed: int) -> None:
+        if (result := self._attempt(arm, seed, self.comparison.stage)) is not None:
             self.comparison.runs.append(result)
 
-    def _attempt(self, run: Run, seed: int, stage: str, note: str = "") -> dict[str, Any] | None:
-        run = replace(run, seed=seed, data=with_arguments(run.data, dict.fromkeys(self.seeded_data_arguments, seed)))
-        folder = self.runner.folder_of(run)
-        was_done = (folder / f"{stage}.json").exists()
-        self.bars.begin(f"{run.label}{note}, seed {seed}")
+    def _attempt(self, arm: _Arm, seed: int, stage: str, note: str = "") -> dict[str, Any] | None:
+        arm = replace(arm, data=arm.data.updated(dict.fromkeys(self.seeded_data_arguments, seed)))
+        folder = self.folder / arm.folder(seed)
+        model, data = partial(self._new_module, arm.model), partial(self._datamodule, arm.data)
+        trial = Trial(model, data, arm.trainer.source, seed=seed, folder=folder, callbacks=[self.bars])
+        self.bars.begin(f"{arm.label}{note}, seed {seed}")
         try:
-            scores = self.runner.scores(run, stage)
+            earlier = trial.stored_scores(stage)
+            scores = earlier or trial.scores(stage)
         except Exception as error:
             message = " ".join(f"{type(error).__name__}: {error}".split())
-            self.comparison.failures.append({"method": run.label, "seed": seed, "error": message})
+            self.comparison.failures.append({"method": arm.label, "seed": seed, "error": message})
             self.bars.finish(f"failed. {message}")
             write_text(folder / "error.txt", traceback.format_exc())
             return None
         (folder / "error.txt").unlink(missing_ok=True)
-        self.bars.finish("done earlier" if was_done else f"trained in {scores['seconds']:.1f} s")
-        return {
-            "method": run.label,
-            "seed": seed,
-            "folder": folder.relative_to(self.folder).as_posix(),
-            "scores": scores,
-        }
+        self.bars.finish("done earlier" if earlier else f"trained in {scores['seconds']:.1f} s")
+        return {"method": arm.label, "seed": seed, "folder": arm.folder(seed).as_posix(), "scores": scores}
+
+    def _new_module(self, spec: Spec) -> LightningModule:
+        module = spec.build(LightningModule)
+        parts: list[Any] = [weight for weight in module.parameters() if weight.requires_grad]
+        parts += [part for part in module.modules() if isinstance(part, Penalty)]
+        if any(id(part) in self._trained for part in parts):
+            raise ValueError(
+                "This run was given a network or a penalty that an earlier run has trained. Build it inside the "
+                "function, as in `lambda: ERM(MyNetwork())`, or pass a `copy.deepcopy` of it there."
+            )
+        self._trained.update({id(part): part for part in parts})
+        return module
+
+    def _datamodule(self, spec: Spec) -> LightningDataModule:
+        if not isinstance(spec.source, Mapping):
+            return spec.build(LightningDataModule)
+        # Reading a dataset can take longer than training on it, so consecutive runs share one.
+        if spec.digest not in self._last_data:
+            self._last_data = {spec.digest: spec.build(LightningDataModule)}
+        return self._last_data[spec.digest]
 
 
 def _selection_score(scores: Mapping[str, float] | None, select: Sequence[str]) -> float:
@@ -176,20 +208,26 @@ def _labelled(methods: Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
     return labelled
 
 
-def _read_arm(label: str, entry: Any, template: Run, shared: Mapping[str, Any]) -> _Arm:
+def _read_arm(label: str, entry: Any, data: Spec, trainer: Mapping[str, Any], shared: Mapping[str, Any]) -> _Arm:
     entry = dict(entry) if isinstance(entry, Mapping) else {"model": entry}
     for key in entry:
         one_of(f"a key of methods.{label}", key, _ENTRY_KEYS)
-    data, trainer, candidates = (entry.pop(key, None) or {} for key in ("data", "trainer", "candidates"))
-    model = read_spec(entry.pop("model", {}), "model")
-    if isinstance(model, nn.Module):
+    own_data, own_trainer, candidates = (entry.pop(key, None) or {} for key in ("data", "trainer", "candidates"))
+    model = Spec.read(entry.pop("model", {}), "model")
+    if isinstance(model.source, nn.Module):
         raise TypeError(f"Each seed needs a new module. Give {label!r} as a function that makes one: lambda: ERM(...).")
-    model = merged(model, entry) if isinstance(model, Mapping) else with_arguments(model, entry.get("init_args", {}))
-    data = read_spec(data, "data")
-    is_whole = not isinstance(data, Mapping) or "class_path" in data
-    data = data if is_whole else with_arguments(template.data, data.get("init_args", data))
-    model = with_arguments(model, shared, as_defaults=True)
-    return _Arm(Run(label, 0, model, data, {**template.trainer, **trainer}), list(candidates))
+    if isinstance(model.source, Mapping):
+        model = Spec(merged(model.source, entry))
+    else:
+        model = model.updated(entry.get("init_args", {}))
+    own_data = Spec.read(own_data, "data").source
+    is_whole = not isinstance(own_data, Mapping) or "class_path" in own_data
+    data = Spec(own_data) if is_whole else data.updated(own_data.get("init_args", own_data))
+    # Named now, before a run of another arm can change a DataModule that they share.
+    _ = data.digest
+    return _Arm(
+        label, model.updated(shared, as_defaults=True), data, Spec({**trainer, **own_trainer}), list(candidates)
+    )
 
 
 def _seed_list(name: str, seeds: int | Sequence[int]) -> list[int]:

@@ -1,0 +1,72 @@
+"""Naming a set of settings, so that a stored result is found again and a stale one is not.
+
+Plain values stand for themselves, arrays for their content, and objects for their public attributes. A function
+stands for its code and the values that it refers to. Folders of stored runs carry these names, so the rule is fixed.
+"""
+
+import functools
+import hashlib
+import json
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from lightning_robust.config._arguments import NotPlainError, describe
+
+
+def fingerprint(*parts: Any) -> str:
+    """A short name that changes whenever a setting does, so that a stale result is never taken for a new one."""
+    return hashlib.sha256(json.dumps(_identity(parts, set()), sort_keys=True).encode()).hexdigest()[:10]
+
+
+def is_yaml(value: Any) -> bool:
+    if isinstance(value, Mapping | list):
+        return all(map(is_yaml, value.values() if isinstance(value, Mapping) else value))
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def _identity(value: Any, seen: set[int]) -> Any:
+    """Plain data that stands for `value`, following functions into their code and what it refers to."""
+    if isinstance(value, Tensor):
+        return hashlib.sha256(value.detach().cpu().double().numpy().tobytes()).hexdigest()
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+    if isinstance(value, Mapping):
+        return {str(key): _identity(item, seen) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_identity(item, seen) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    try:
+        return describe(value)
+    except NotPlainError:
+        pass
+    if isinstance(value, type | types.ModuleType) or id(value) in seen:
+        return getattr(value, "__name__", type(value).__name__)
+    seen = seen | {id(value)}
+    if isinstance(value, functools.partial):
+        parts: Any = [value.func, value.args, value.keywords]
+    elif isinstance(value, types.MethodType):
+        parts = [value.__func__, value.__self__]
+    elif isinstance(value, types.CodeType):
+        parts = [value.co_code.hex(), value.co_consts, value.co_names]
+    elif isinstance(value, types.FunctionType):
+        used = [value.__globals__.get(name) for name in _global_names(value.__code__)]
+        used = [item for item in used if not callable(item) or getattr(item, "__module__", 0) == value.__module__]
+        closure = [cell.cell_contents for cell in value.__closure__ or ()]
+        parts = [value.__code__, value.__defaults__, value.__kwdefaults__, closure, used]
+    elif isinstance(value, nn.Module):
+        parts = [repr(value), value.state_dict()]
+    else:
+        attributes = getattr(value, "__dict__", {}).items()
+        # Private attributes may be caches, but plain ones are often settings, as `save_hyperparameters` leaves them.
+        parts = {key: item for key, item in attributes if key != "trainer" and (key[0] != "_" or is_yaml(item))}
+    return [type(value).__name__, _identity(parts, seen)]
+
+
+def _global_names(code: types.CodeType) -> list[str]:
+    nested = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return [*code.co_names, *(name for inner in nested for name in _global_names(inner))]
