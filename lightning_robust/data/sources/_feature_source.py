@@ -53,6 +53,15 @@ class FeatureSource(ColumnSource):
         """What each position of an input vector stands for. Empty until the encoders are fitted or restored."""
         return feature_names(self._encodings or [])
 
+    def decode(self, inputs: torch.Tensor) -> dict[str, np.ndarray]:
+        """The table's columns, in its own units and spellings, from inputs ``(N, features)``. Empty for other inputs.
+
+        A gap is NaN among numbers, and "" among categories.
+        """
+        if self._loaded is None or self._encodings is None or inputs.shape[1:] != (len(self.feature_names),):
+            return {}
+        return self._loaded.decode(self._encodings, inputs.float().numpy(force=True))
+
     def fit(self, train: Split) -> None:
         rows = train.inputs
         if self._is_restored or not isinstance(rows, EncodedRows):

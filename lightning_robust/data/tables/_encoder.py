@@ -109,6 +109,20 @@ class EncodedRows:
         self._numbers = torch.from_numpy(np.stack(numbers, 1)) if numbers else torch.empty(len(self), 0)
         self._hot, self._width = torch.from_numpy(hot), starts[-1]
 
+    def decode(self, encodings: Sequence[Encoding], vectors: np.ndarray) -> dict[str, np.ndarray]:
+        """The columns that `vectors` stand for: numbers in the table's units, and categories as it spells them."""
+        columns, parts = {}, iter(vectors.T)
+        for encoding in (one for one in encodings if "mean" in one):
+            values = _unstandardised(next(parts), encoding["mean"], encoding["scale"])
+            columns[encoding["name"]] = np.where(next(parts) > 0, np.nan, values) if encoding["has_gaps"] else values
+        for encoding in (one for one in encodings if "categories" in one):
+            spellings = {self.sheet.value_key(text): text for text in self._column(encoding["name"], numeric=False)[1]}
+            values = np.full(len(vectors), "(not seen in training)", object)
+            for key in encoding["categories"]:
+                values[next(parts) > 0] = spellings.get(key, key)
+            columns[encoding["name"]] = values
+        return {encoding["name"]: columns[encoding["name"]] for encoding in encodings}
+
     def _column(self, name: str, *, numeric: bool) -> Any:
         if (name, numeric) not in self._read:
             self._read[name, numeric] = self.sheet.numbers(name, _NOT_A_NUMBER) if numeric else self._categories(name)
@@ -152,6 +166,14 @@ class EncodedRows:
                 f"{self.sheet.cell(name, first)!r} in {self.sheet.place(first)}.",
                 stacklevel=2,
             )
+
+
+def _unstandardised(scores: np.ndarray, mean: float, scale: float) -> np.ndarray:
+    """Rounded to the digits that survive in float32, so that an age of 60 does not come back as 59.999999."""
+    shifts = scores.astype(float) * scale
+    error = np.abs(shifts) * 2.0**-23 + (abs(mean) + scale) * 1e-14
+    factor = 10.0 ** np.floor(-np.log10(error))
+    return np.round((mean + shifts) * factor) / factor + 0.0
 
 
 def feature_names(encodings: Sequence[Encoding]) -> list[str]:

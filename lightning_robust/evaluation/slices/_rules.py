@@ -1,0 +1,92 @@
+"""The search over a table: every rule of one or two conditions, scored at once by products of indicator matrices."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from lightning_robust.evaluation.slices._score import LEAST_SIZE, expected_errors, log_likelihood_ratio, scopes
+from lightning_robust.evaluation.slices._slice import Condition, Rule
+
+_QUANTILES = np.array([0.02, 0.05, *np.arange(1, 10) / 10, 0.95, 0.98])
+_MOST_CONDITIONS = 400
+
+
+class RuleSearch:
+    """Proposes the best rule for the rows that earlier rules have left."""
+
+    def __init__(self, columns: Mapping[str, np.ndarray], labels: np.ndarray, errors: np.ndarray) -> None:
+        self.labels, self.errors = labels, errors
+        conditions = [one for name, values in columns.items() for one in _conditions(name, values)]
+        if len(conditions) > _MOST_CONDITIONS:
+            # Pairs grow with the square, so a wide table keeps the conditions that say most alone, in any class.
+            residuals = errors - expected_errors(labels, errors)
+            strengths = [_strength(one.holds(columns[one.column]), labels, residuals) for one in conditions]
+            conditions = [conditions[index] for index in np.sort(np.argsort(strengths)[-_MOST_CONDITIONS:])]
+        self.conditions = conditions
+        self.holds = np.array([one.holds(columns[one.column]) for one in conditions]).reshape(-1, len(labels)).T
+
+    def proposals(self, rows: np.ndarray) -> Iterator[tuple[float, Rule]]:
+        if not self.conditions:
+            return
+        labels, errors = self.labels[rows], self.errors[rows]
+        expected = expected_errors(labels, errors).astype(np.float32)
+        for label, scope in scopes(labels, errors):
+            holds = self.holds[rows[scope]].astype(np.float32)
+            wrong, weighted = holds[errors[scope]], holds * np.sqrt(expected[scope, None])
+            sums = ((part.T @ part).astype(float) for part in (holds, wrong, weighted))
+            scores = log_likelihood_ratio(next(sums), next(sums), next(sums), errors[scope])
+            # The diagonal holds the single conditions. A second one must add more than the best of many would by luck.
+            scores -= 0.75 * math.log(len(scores)) * (1 - np.eye(len(scores)))
+            best = sorted({int(index) for index in np.unravel_index(scores.argmax(), scores.shape)})
+            yield float(scores.max()), Rule(label, tuple(self.conditions[index] for index in best))
+
+
+def _strength(holds: np.ndarray, labels: np.ndarray, residuals: np.ndarray) -> float:
+    excess, spread = np.bincount(labels, holds * residuals), np.bincount(labels, holds * residuals**2) + 1
+    return max(float((excess / np.sqrt(spread)).max()), float(excess.sum() / np.sqrt(spread.sum())))
+
+
+def _conditions(name: str, values: np.ndarray) -> Iterator[Condition]:
+    missing = Condition(name, "is missing")
+    known = values[~missing.holds(values)]
+    if len(values) - len(known) >= LEAST_SIZE:
+        yield missing
+    distinct, counts = np.unique(known, return_counts=True)
+    if len(distinct) < 2:
+        return
+    if values.dtype.kind not in "fiu":
+        for value, count in zip(distinct.tolist(), counts.tolist(), strict=True):
+            if count >= LEAST_SIZE:
+                yield Condition(name, "=", str(value))
+            if len(distinct) > 2 and count >= len(values) / 4:
+                yield Condition(name, "≠", str(value))
+    elif len(distinct) == 2:
+        yield from (Condition(name, "=", float(value)) for value in distinct)
+    else:
+        for threshold in _thresholds(np.sort(known).astype(float), distinct.astype(float)):
+            yield from (Condition(name, "<", threshold), Condition(name, "≥", threshold))
+
+
+def _thresholds(ordered: np.ndarray, distinct: np.ndarray) -> list[float]:
+    """Round numbers near the quantiles. Where a quantile falls among equal values, one on each side of those."""
+    if len(distinct) <= len(_QUANTILES):
+        return distinct[1:].tolist()
+    found = set()
+    for quantile in _QUANTILES:
+        slack = min(0.025, quantile / 4, (1 - quantile) / 4)
+        low, high = np.quantile(ordered, [quantile - slack, quantile + slack], method="nearest").tolist()
+        found.add(_roundest(low, high))
+        if low == high < distinct[-1]:
+            found.add(float(distinct[np.searchsorted(distinct, high, side="right")]))
+    return sorted(value for value in found if ordered[0] < value < math.inf)
+
+
+def _roundest(low: float, high: float) -> float:
+    """The number with the fewest digits from `low` to `high`.
+
+    >>> _roundest(57.0, 61.5), _roundest(0.312, 0.329), _roundest(-0.2, 0.4)
+    (60.0, 0.32, 0.0)
+    """
+    rounded = (round((low + high) / 2, digits) + 0.0 for digits in range(-18, 18))
+    return next((value for value in rounded if low <= value <= high), high)
