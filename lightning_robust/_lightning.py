@@ -1,6 +1,8 @@
 """The only places where the shared loop reaches for private parts of Lightning. Each is pinned by a test."""
 
 import time
+from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -17,6 +19,22 @@ def built_by_cli() -> bool:
 def loader_source(trainer: Trainer, stage: str) -> Any:
     """Lightning's handle on the dataloader of `stage`, which has no public accessor before the loop starts."""
     return getattr(trainer, f"{stage}_loop")._data_source
+
+
+def checkpoint_being_restored(module: Any) -> tuple[Any, Mapping[str, Any]]:
+    """The DataModule of the module's Trainer, and the checkpoint that it is restoring, which is otherwise empty."""
+    trainer = module._trainer
+    return (None, {}) if trainer is None else (trainer.datamodule, trainer._checkpoint_connector._loaded_checkpoint)
+
+
+def restore_nested_hyperparameters(inner: Any) -> None:
+    """Under LightningCLI, `save_hyperparameters` gives a nested DataModule the settings of the outer one."""
+    saved = getattr(inner, "_hparams", None)
+    if isinstance(saved, dict) and "_instantiator" in saved and isinstance(own := saved.get("datamodule"), Mapping):
+        kept = {"_instantiator": saved["_instantiator"], "_class_path": own["class_path"]}
+        saved.clear()
+        saved.update(kept | own.get("init_args", {}) | own.get("dict_kwargs", {}))
+        inner._hparams_initial = deepcopy(saved)
 
 
 def redraw_resumed_epoch(trainer: Trainer) -> None:

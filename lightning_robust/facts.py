@@ -31,6 +31,7 @@ class DataFacts:
         "group_class_counts",
         "class_names",
         "group_names",
+        "group_attributes",
     )
 
     def __init__(
@@ -78,6 +79,11 @@ class DataFacts:
         """The declared names, else the indices as text."""
         return self._known.get("group_names") or [str(index) for index in range(self.num_groups)]
 
+    @property
+    def group_attributes(self) -> dict[str, list[str]]:
+        """Where groups are intersections, each attribute's value in every group. Otherwise empty."""
+        return self._known.get("group_attributes", {})
+
     def known(self) -> dict[str, Any]:
         """The facts established so far, as plain values. Reads no data."""
         return dict(self._known)
@@ -114,4 +120,6 @@ _SIZES = {"num_classes": ("class_counts", "class_names"), "num_groups": ("group_
 def _plain(name: str, value: Any) -> Any:
     if name.endswith("_names"):
         return [str(item) for item in value]
+    if name == "group_attributes":
+        return {str(attribute): [str(item) for item in values] for attribute, values in value.items()}
     return torch.as_tensor(value).tolist()

@@ -5,7 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import nn
 
-__all__ = ["PrivateModule", "is_private"]
+__all__ = ["PrivateModule", "SourceBacked", "WrapsData", "is_private", "source_backed"]
 
 
 @runtime_checkable
@@ -25,3 +25,29 @@ def is_private(module: object) -> bool:
     """
     parts = module.modules() if isinstance(module, nn.Module) else [module]
     return any(hasattr(type(part), "privacy_statement") for part in parts)
+
+
+@runtime_checkable
+class SourceBacked(Protocol):
+    """A DataModule whose state is what its source fitted, so that any other such DataModule can take it over."""
+
+    def holds_out_validation(self) -> bool:
+        """Whether the validation set was drawn from the training data. Known after `setup`."""
+        ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+
+@runtime_checkable
+class WrapsData(Protocol):
+    """A DataModule that serves the samples, and keeps the state, of another."""
+
+    def wrapped_datamodule(self) -> Any: ...
+
+
+def source_backed(datamodule: object) -> SourceBacked | None:
+    """`datamodule`, or the one that it wraps, if that reads a source."""
+    inner = datamodule.wrapped_datamodule() if isinstance(datamodule, WrapsData) else datamodule
+    return inner if isinstance(inner, SourceBacked) else None

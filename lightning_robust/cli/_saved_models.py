@@ -15,6 +15,7 @@ from lightning_robust.facts import DataFacts
 from lightning_robust.methods import ERM, RobustModule
 from lightning_robust.methods._checkpoint import RECORD_KEY, read_checkpoint
 from lightning_robust.models import TimmClassifier
+from lightning_robust.protocols import WrapsData
 
 _OTHER_WEIGHTS = "For weights saved elsewhere, name their network with --model."
 
@@ -34,7 +35,8 @@ class SavedModel:
 
     def data_state(self, data: LightningDataModule) -> Any:
         """What a DataModule of this class had fitted when the model was trained, such as a table's encoders."""
-        return self.checkpoint.get(type(data).__qualname__)
+        inner = data.wrapped_datamodule() if isinstance(data, WrapsData) else data
+        return self.checkpoint.get(type(inner).__qualname__, self.checkpoint.get(type(data).__qualname__))
 
 
 def with_stored_data(options: Sequence[str]) -> list[str]:

@@ -67,8 +67,7 @@ class SourceDataModule(LightningDataModule):
     group_names: list[str] | None
     num_groups: int | None
     group_class_counts: Tensor | None
-    # A method keeps this state too, and hands it to whichever of these DataModules it meets later.
-    _state_is_the_sources = True
+    group_attributes: dict[str, list[str]] | None
 
     def __init__(
         self,
@@ -112,11 +111,15 @@ class SourceDataModule(LightningDataModule):
         self.test_names, self.predict_path = test_names, predict_path
         self.num_workers = whole_number("num_workers", num_workers, at_least=0)
         self.persistent_workers, self.pin_memory = persistent_workers, pin_memory
-        self._is_set_up = self._is_restored = False
+        self._is_set_up = self._is_restored = self._draws_validation = False
 
     def select_training(self, train: Split) -> Split:
         """The protocol: which of the training samples to keep, once validation is held out."""
         return train
+
+    def holds_out_validation(self) -> bool:
+        """Whether the validation set was drawn from the training data. Known after `setup`."""
+        return self._draws_validation
 
     def prepare_data(self) -> None:
         if self.trainer is None or not self._predicts_new_samples(self.trainer.state.fn):
@@ -131,9 +134,13 @@ class SourceDataModule(LightningDataModule):
             self.class_names, self.num_classes = list(data.class_names), len(data.class_names)
             train, val, test = self._divide(data)
             self.source.fit(train)
-            self.group_names = data.group_names
+            grouped = data
             if self.test_source is not None:
-                test, self.group_names = self._transfer(self.test_source, data)
+                theirs = self._read_second(self.test_source, data)
+                self.test_source.fit(theirs.train)
+                test = transfer_split(theirs, data, self.test_names or {})
+                grouped = data if data.group_names else theirs
+            self.group_names, self.group_attributes = grouped.group_names, grouped.group_attributes
             self.train_set, self.val_set, self.test_set = (
                 split.transformed(self._eval_transform) for split in (train, val, test)
             )
@@ -216,14 +223,14 @@ class SourceDataModule(LightningDataModule):
         self._is_balanced = is_balanced(train.targets.bincount(minlength=self.num_classes))
         if test is None:
             train, test = hold_out(train, self.test_fraction, _TEST_SEED)
-        self._holds_out_validation = val is None
+        self._draws_validation = val is None
         if val is None:
             train, val = hold_out(train, self.val_fraction, self.seed, same_per_class=self._is_balanced)
         train = self.select_training(train)
         require_every_class(train, self.class_names)
         return train, val, test
 
-    def _transfer(self, second: Source, data: SourceData) -> tuple[Split, list[str] | None]:
+    def _read_second(self, second: Source, data: SourceData) -> SourceData:
         is_table = data.train[0][0].ndim == 1
         if is_table and (encoders := self.source.state_dict()):
             if type(second) is not type(self.source):
@@ -232,9 +239,7 @@ class SourceDataModule(LightningDataModule):
                     f"{type(self.source).__name__} does. Use the same class for both."
                 )
             second.load_state_dict(encoders)
-        theirs = checked_data(second, for_training=False)
-        second.fit(theirs.train)
-        return transfer_split(theirs, data, self.test_names or {})
+        return checked_data(second, for_training=False)
 
     def _declare_facts(self) -> None:
         targets, groups = self.train_set.targets, self.train_set.groups

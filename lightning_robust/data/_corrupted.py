@@ -1,6 +1,5 @@
 """Any DataModule, evaluated under corruption."""
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,17 +7,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_robust._checks import one_of
+from lightning_robust._lightning import checkpoint_being_restored, loader_source, restore_nested_hyperparameters
 from lightning_robust.batch import unpack_batch
-from lightning_robust.callbacks._clean_reference import indexed_samples
 from lightning_robust.callbacks._corruption import CorruptionEvaluation
 from lightning_robust.corruptions._corrupt import check_shape
 from lightning_robust.corruptions._suite import DEFAULT_CORRUPTIONS, Suite
 from lightning_robust.data._demographic import DemographicDataModule
 from lightning_robust.data._released import ReleasedSuite
+from lightning_robust.evaluation import LoaderView, named_loaders
 
 _FORWARDED_HOOKS = (
     "prepare_data",
@@ -67,7 +67,7 @@ class CorruptedDataModule(LightningDataModule):
                 f"`datamodule` is a {type(datamodule).__module__}.{type(datamodule).__name__}. Pass a "
                 "`lightning.pytorch.LightningDataModule` of clean images."
             )
-        _restore_own_hyperparameters(datamodule)
+        restore_nested_hyperparameters(datamodule)
         self.evaluation = CorruptionEvaluation(corruptions, severities, **kwargs)
         self.datamodule = datamodule
         if released is not None:
@@ -94,7 +94,10 @@ class CorruptedDataModule(LightningDataModule):
             if stage not in (None, "test"):
                 # Missing files should not come to light only after training.
                 inner.setup(stage="test")
-            suite.match(indexed_samples(self._clean_loader("test"), "`released`"))
+            view = LoaderView(self._clean_loader("test"))
+            # The files are published in the dataset's order, whatever order a sampler lists.
+            view = view.select(torch.tensor(view.rows).argsort()) if view.is_indexed else view
+            suite.match(view.samples("`released`"))
         self._attach_callbacks()
 
     def teardown(self, stage: str) -> None:
@@ -121,24 +124,16 @@ class CorruptedDataModule(LightningDataModule):
         self.evaluation._name_groups(self)
         clean = self._clean_loader(split)
         return DataLoader(
-            _Numbered(indexed_samples(clean, "`corrupted_dataloader`")),
+            _Numbered(LoaderView(clean).samples("`corrupted_dataloader`")),
             batch_size=clean.batch_size or 64,
             collate_fn=_CorruptingCollate(clean.collate_fn, suite, corruption, level),
             num_workers=clean.num_workers,
             pin_memory=clean.pin_memory,
         )
 
-    # Standing in for the inner DataModule
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        # Lightning files a DataModule's state under `__class__.__qualname__`. With the inner one's name, a
-        # checkpoint written with either of the two restores its state with the other.
-        return type(vars(self).get("datamodule", self))
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # The default would rebuild the object from `__class__`.
-        return object.__new__, (type(self),), vars(self)
+    def wrapped_datamodule(self) -> LightningDataModule:
+        """The DataModule of the clean data."""
+        return self.datamodule
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "datamodule" not in vars(self):
@@ -156,8 +151,7 @@ class CorruptedDataModule(LightningDataModule):
 
     def _clean_loader(self, split: str) -> Any:
         loaders = self.test_dataloader() if split == "test" else self.val_dataloader()
-        loaders = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
-        return loaders[0] if isinstance(loaders, list | tuple) and loaders else loaders
+        return next(iter(named_loaders(loaders).values()))
 
     def _attach_callbacks(self) -> None:
         """This library's methods have done so already. Any other module would see clean images alone."""
@@ -165,12 +159,14 @@ class CorruptedDataModule(LightningDataModule):
         if trainer is None or trainer.datamodule is not self or trainer.state.fn is None:
             return
         self._detach_callbacks()
+        if not any(isinstance(callback, _InnerState) for callback in trainer.callbacks):
+            trainer.callbacks.insert(0, _InnerState())
         # A Trainer keeps its last DataModule when it is given dataloaders, which may be corrupted already.
-        if getattr(trainer, f"{trainer.state.fn.value}_loop")._data_source.instance is not self:
+        if loader_source(trainer, trainer.state.fn.value).instance is not self:
             return
         for callback in self.evaluation_callbacks():
             if not any(isinstance(present, type(callback)) for present in trainer.callbacks):
-                trainer.callbacks = [callback, *trainer.callbacks]
+                trainer.callbacks.insert(0, callback)
             if callback in trainer.callbacks:
                 callback._attached_by_data = callback._attached_by_module = True  # type: ignore[attr-defined]
         if self.evaluation not in trainer.callbacks:
@@ -186,14 +182,31 @@ class CorruptedDataModule(LightningDataModule):
             trainer.callbacks = [own for own in trainer.callbacks if not getattr(own, "_attached_by_data", False)]
 
 
-def _restore_own_hyperparameters(inner: Any) -> None:
-    """Under LightningCLI, `save_hyperparameters` gives a nested DataModule the settings of the outer one."""
-    saved = getattr(inner, "_hparams", None)
-    if isinstance(saved, dict) and "_instantiator" in saved and isinstance(own := saved.get("datamodule"), Mapping):
-        kept = {"_instantiator": saved["_instantiator"], "_class_path": own["class_path"]}
-        saved.clear()
-        saved.update(kept | own.get("init_args", {}) | own.get("dict_kwargs", {}))
-        inner._hparams_initial = copy.deepcopy(saved)
+class _InnerState(Callback):
+    """Lightning files a DataModule's state under its class's name. This files it under the inner one's too.
+
+    A checkpoint written with either of the two then restores the other. It stays on the Trainer, for later saves.
+    """
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Callbacks are not shown a checkpoint that holds weights only.
+        self._hook = pl_module.register_load_state_dict_post_hook(_restore_inner_state)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._hook.remove()
+        del self._hook
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        data = trainer.datamodule
+        if isinstance(data, CorruptedDataModule) and type(data).__qualname__ in checkpoint:
+            checkpoint[type(data.datamodule).__qualname__] = checkpoint[type(data).__qualname__]
+
+
+def _restore_inner_state(module: Any, _keys: Any) -> None:
+    data, checkpoint = checkpoint_being_restored(module)
+    is_ours_to_restore = isinstance(data, CorruptedDataModule) and type(data).__qualname__ not in checkpoint
+    if is_ours_to_restore and (name := type(data.datamodule).__qualname__) in checkpoint:
+        data.load_state_dict(checkpoint[name])
 
 
 class _Numbered(Dataset):

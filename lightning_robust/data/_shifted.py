@@ -14,7 +14,7 @@ from lightning_robust._passes import forked_rng
 from lightning_robust.data._base import SourceDataModule
 from lightning_robust.data._hold_out import hold_out
 from lightning_robust.data._transfer import transfer_split
-from lightning_robust.data._validation import check_source, checked_data
+from lightning_robust.data._validation import check_source
 from lightning_robust.data.sources import Source, SourceData, Split
 from lightning_robust.data.sources._split import collate_stacked
 from lightning_robust.nuisance import LightingShift
@@ -133,10 +133,7 @@ class ShiftedDataModule(SourceDataModule):
             )
             return train, val, test
         ours = SourceData(train=self._before_eval_transform, class_names=self.class_names)
-        if len(self.input_shape) == 1:
-            # Hands the source's encoders to the second table.
-            self._transfer(self.shifted_source, ours)
-        theirs = checked_data(self.shifted_source, for_training=False)
+        theirs = self._read_second(self.shifted_source, ours)
         train, test = (theirs.train, theirs.test) if theirs.test else hold_out(theirs.train, self.test_fraction, 0)
         train, val = (train, theirs.val) if theirs.val else hold_out(train, self.val_fraction, self.seed)
         if not len(train):
@@ -144,7 +141,7 @@ class ShiftedDataModule(SourceDataModule):
         self.shifted_source.fit(train)
 
         def fitted(part: Split) -> Split:
-            adapted = transfer_split(replace(theirs, test=part), ours, {})[0] if len(part) else part
+            adapted = transfer_split(replace(theirs, test=part), ours, {}) if len(part) else part
             return adapted.transformed(self._eval_transform)
 
         return fitted(train), fitted(val), fitted(test)
@@ -155,7 +152,7 @@ class ShiftedDataModule(SourceDataModule):
         joined = _Joined(first, second, repeats_records=isinstance(second.inputs, _Shifted))
         self.train_set = Split(joined, torch.cat([first.targets, second.targets]), domains)
         self._before_eval_transform = self.train_set
-        self.group_names = ["clean", "shifted"]
+        self.group_names, self.group_attributes = ["clean", "shifted"], None
         self._declare_facts()
         # The source's own groups would be mistaken for the domains.
         for name in ("val_set", "test_set", "shifted_val_set", "shifted_test_set"):

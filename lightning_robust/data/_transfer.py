@@ -13,10 +13,8 @@ from lightning_robust.data.sources import SourceData, Split
 _LUMA = (0.299, 0.587, 0.114)
 
 
-def transfer_split(
-    data: SourceData, trained_on: SourceData, renames: Mapping[str, str | None]
-) -> tuple[Split, list[str] | None]:
-    """The test samples of `data`, in the classes, groups and input shape of `trained_on`; and the groups' names."""
+def transfer_split(data: SourceData, trained_on: SourceData, renames: Mapping[str, str | None]) -> Split:
+    """The test samples of `data`, in the classes, groups and input shape of `trained_on`."""
     if unused := sorted(renames.keys() - {*data.class_names, *(data.group_names or ())}):
         raise ValueError(
             f"`test_names` has {unused}, but the test source's classes are {data.class_names[:20]} and its groups "
@@ -33,13 +31,13 @@ def transfer_split(
     test = replace(test, targets=targets, groups=groups).select(is_kept.nonzero()[:, 0])
     have, wanted = tuple(test[0][0].shape), tuple(trained_on.train[0][0].shape)
     if have == wanted:
-        return test, group_names
+        return test
     if len(have) != 3 or len(wanted) != 3 or not (have[0] == wanted[0] or {have[0], wanted[0]} == {1, 3}):
         raise ValueError(
             f"The test source's samples have shape {have} and the training source's {wanted}. Only grey and RGB "
             "images are adapted; give other data the same features."
         )
-    return test.transformed(partial(_adapt_images, shape=wanted)), group_names
+    return test.transformed(partial(_adapt_images, shape=wanted))
 
 
 def _match(

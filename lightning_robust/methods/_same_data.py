@@ -4,13 +4,15 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_robust.protocols import source_backed
+
 #: The facts that describe one training set, and not the network.
-TALLIES = ("class_counts", "group_class_counts", "num_groups", "group_names")
+TALLIES = ("class_counts", "group_class_counts", "num_groups", "group_names", "group_attributes")
 
 
 def encodes_inputs(datamodule: Any) -> bool:
     """Whether this is one of the library's DataModules, whose state is what its source fitted."""
-    return getattr(datamodule, "_state_is_the_sources", False) is True
+    return source_backed(datamodule) is not None
 
 
 def check_same_data(trained: Mapping[str, Any], declared: Mapping[str, Any], stage: str) -> None:

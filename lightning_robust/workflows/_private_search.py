@@ -25,6 +25,7 @@ from lightning_robust.methods.dpsgd import STATEMENT_FILE
 from lightning_robust.privacy._accounting import Phase, renyi_curve, renyi_to_epsilon
 from lightning_robust.privacy._randomness import Randomness
 from lightning_robust.privacy._search import Distribution, RunCount
+from lightning_robust.protocols import source_backed
 from lightning_robust.workflows._trial import DEFAULT_EPOCHS, Trial, quiet
 
 FORMAT_VERSION = 1
@@ -95,7 +96,7 @@ def private_search(
         plans, deltas = zip(*(runs.rehearse(choice, monitor) for choice in choices), strict=True)
         if len(set(deltas)) > 1:
             raise ValueError("The candidates differ in `target_delta`. Give all of them one δ.")
-        if getattr(runs.data, "_holds_out_validation", False):
+        if (backed := source_backed(runs.data)) and backed.holds_out_validation():
             warnings.warn(
                 "The search ranks its runs on a split of the training data. The winner and its score reveal those "
                 "records, and ε does not cover them. If they are private, give the source a public validation set.",

@@ -327,6 +327,17 @@ def test_state_passes_between_the_wrapper_and_the_inner_datamodule(trained_with_
     assert second.state == {"learned": 7}
 
 
+@pytest.mark.parametrize("weights_only", [False, True])
+@pytest.mark.parametrize("trained_with_wrapper", [False, True])
+def test_the_wrapper_restores_its_datamodule_for_any_module(trained_with_wrapper, weights_only):
+    first, second, trainer = Own(), Own(), quiet_trainer()
+    first.state = {"learned": 7}
+    trainer.test(Plain(), wrapped(first) if trained_with_wrapper else first, verbose=False)
+    trainer.save_checkpoint("a.ckpt", weights_only=weights_only)
+    quiet_trainer().test(Plain(), data := wrapped(second), "a.ckpt", verbose=False)
+    assert second.state == {"learned": 7} and data.__class__ is CorruptedDataModule
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda data: pickle.loads(pickle.dumps(data))])
 def test_a_copy_is_a_wrapper_of_its_own_datamodule(clone):
     data = wrapped()

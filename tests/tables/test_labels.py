@@ -121,3 +121,17 @@ def test_too_many_groups_are_refused():
     rows = [[index % 40, index % 41, index % 2] for index in range(200)]
     with pytest.raises(ValueError, match=r"1,640 values.*limit for a group is 1,000"):
         load(rows, ["a", "b", "outcome"], group=["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("renames", "expected"),
+    [
+        ({"f & R&D & QA": "first"}, {"sex": ["f", "f", "m", "m"], "team": ["R&D & QA", "sales"] * 2}),
+        ({"f & R&D & QA": "women", "f & sales": "women"}, {"sex": ["f", "m", "m"]}),
+    ],
+)
+def test_groups_keep_their_attributes_whatever_they_are_called(tmp_path, renames, expected):
+    rows = (f"{row},{'fm'[row % 2]},{('R&D & QA', 'sales')[row // 2 % 2]},{row // 4 % 2}\n" for row in range(40))
+    (tmp_path / "t.csv").write_text("x,sex,team,y\n" + "".join(rows))
+    source = Table(tmp_path / "t.csv", target="y", group=["sex", "team"], rename_groups=renames)
+    assert source.load().group_attributes == expected

@@ -10,13 +10,19 @@ from lightning_robust.data.sources._split import Split
 
 @dataclass(frozen=True, kw_only=True)
 class SourceData:
-    """A dataset's splits, as its publisher defines them. The DataModule holds out any that is None."""
+    """A dataset's splits, as its publisher defines them. The DataModule holds out any that is None.
+
+    Attributes:
+        group_attributes: Where groups are intersections, each attribute's value in every group, such as
+            ``{"sex": ["f", "f", "m", "m"], "site": ["A", "B", "A", "B"]}``.
+    """
 
     train: Split
     val: Split | None = None
     test: Split | None = None
     class_names: list[str]
     group_names: list[str] | None = None
+    group_attributes: dict[str, list[str]] | None = None
 
 
 class Source(ABC):

@@ -52,7 +52,7 @@ class ColumnSource(Source):
         sheet = self._read()
         if self.where is not None:
             sheet = sheet.select(_rules.rows_where(sheet, self.where))
-        sheet, classes, groups = self._label(sheet)
+        sheet, classes, groups, attributes = self._label(sheet)
         parts, units = self._parts(sheet), self._units(sheet)
         _check_parts(sheet, parts, classes, units)
         inputs, names = self._inputs(sheet)
@@ -65,6 +65,7 @@ class ColumnSource(Source):
             test=test or None,
             class_names=classes.names,
             group_names=None if groups is None else groups.names,
+            group_attributes=attributes or None,
         )
 
     @abstractmethod
@@ -86,14 +87,14 @@ class ColumnSource(Source):
     def _rules(self) -> list[str]:
         return [rule for rules in (self.target, self.group, self.where) for rule in _rules.as_list(rules)]
 
-    def _label(self, sheet: Sheet) -> tuple[Sheet, Categories, Categories | None]:
+    def _label(self, sheet: Sheet) -> tuple[Sheet, Categories, Categories | None, dict[str, list[str]]]:
         rules = {"class": self.target} | ({} if self.group is None else {"group": self.group})
         found = {kind: _rules.read_labels(sheet, rule, kind) for kind, rule in rules.items()}
         complete = np.all([part.codes >= 0 for parts in found.values() for part in parts], axis=0)
         if not complete.all():
             self._report_incomplete(sheet, complete)
             sheet = sheet.select(complete)
-        labels = {}
+        labels, attributes = {}, {}
         for kind, parts in found.items():
             parts = [Categories(codes[complete], names) for codes, names in parts]
             for index, rule in enumerate(_rules.as_list(rules[kind])):
@@ -102,12 +103,14 @@ class ColumnSource(Source):
                     parts[index] = _rules.without_unused(parts[index])
             option = "rename_classes" if kind == "class" else "rename_groups"
             labels[kind] = _rules.renamed(sheet, _rules.intersect(sheet, parts, kind), getattr(self, option), option)
+            if kind == "group" and len(parts) > 1:
+                attributes = _attributes(dict(zip(rules[kind], parts, strict=True)), labels[kind])
         if len(labels["class"].names) < 2:
             raise ValueError(
                 f"Every row of {sheet.path} has the class {labels['class'].names[0]!r}. Choose a `target` with at "
                 "least two values."
             )
-        return sheet, labels["class"], labels.get("group")
+        return sheet, labels["class"], labels.get("group"), attributes
 
     def _report_incomplete(self, sheet: Sheet, complete: np.ndarray) -> None:
         row = complete.argmin()
@@ -174,6 +177,16 @@ def find_file(root: Path, names: Sequence[str], dataset: str, layout: str) -> Pa
             if (folder / name).exists():
                 return folder / name
     raise FileNotFoundError(f"Found no {names[0]} of {dataset} in {root.absolute()}. {layout}")
+
+
+def _attributes(parts: dict[str, Categories], groups: Categories) -> dict[str, list[str]]:
+    """Each attribute's value in every group, but for attributes whose values `rename_groups` has merged."""
+    members = np.unique(groups.codes, return_index=True)[1]
+    return {
+        rule: [names[code] for code in codes[members]]
+        for rule, (codes, names) in parts.items()
+        if (codes == codes[members][groups.codes]).all()
+    }
 
 
 def _check_parts(sheet: Sheet, parts: np.ndarray, classes: Categories, units: Categories | None) -> None:
