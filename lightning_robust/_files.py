@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,6 +49,15 @@ def printable(text: str) -> str:
     'a\\x1b[2Jb'
     """
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def valid_text(name: str) -> str:
+    r"""Spell out the bytes of a file's name that are not UTF-8, so that it can be printed and stored.
+
+    >>> valid_text(b"caf\xe9".decode(errors="surrogateescape"))
+    'caf\\xe9'
+    """
+    return re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) - 0xDC00:x}", name)
 
 
 def _as_cell(value: Any) -> Any:

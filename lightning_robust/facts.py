@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_robust._files import valid_text
+
 __all__ = ["DataFacts"]
 
 
@@ -119,7 +121,7 @@ _SIZES = {"num_classes": ("class_counts", "class_names"), "num_groups": ("group_
 
 def _plain(name: str, value: Any) -> Any:
     if name.endswith("_names"):
-        return [str(item) for item in value]
+        return [valid_text(str(item)) for item in value]
     if name == "group_attributes":
         return {str(attribute): [str(item) for item in values] for attribute, values in value.items()}
     return torch.as_tensor(value).tolist()

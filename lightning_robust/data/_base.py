@@ -1,6 +1,7 @@
 """From a source to dataloaders."""
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,11 +17,13 @@ from lightning_robust._distributed import rank, world_size
 from lightning_robust._passes import forked_rng
 from lightning_robust.data._augmentation import MIXINGS, CropAndFlip, EachSample, MixingCollate
 from lightning_robust.data._hold_out import hold_out, is_balanced
+from lightning_robust.data._local_files import local_path
 from lightning_robust.data._sampler import BALANCED_SAMPLINGS, BalancedSampler, seed_worker
 from lightning_robust.data._transfer import transfer_split
 from lightning_robust.data._validation import check_source, checked_data, require_every_class
 from lightning_robust.data.sources import Digits, Source, SourceData, Split
 from lightning_robust.data.sources._feature_source import FeatureSource
+from lightning_robust.data.sources._images import without_damaged
 from lightning_robust.data.sources._split import collate_stacked
 
 # The list comes first, or jsonargparse takes it for one module when it saves a config, and loses it.
@@ -52,6 +55,8 @@ class SourceDataModule(LightningDataModule):
         test_source: A second dataset to test on. Its classes and groups are matched by name.
         test_names: New names for classes and groups of `test_source`. Those mapped to None are left out.
         predict_path: New samples for `predict`, which otherwise reads the test set.
+        skip_damaged: Leave out images of `predict_path` that cannot be read, and list them in `skipped` and in a
+            warning. Otherwise the first is an error.
         num_workers: Worker processes per dataloader.
         persistent_workers: Keep workers between epochs. A resumed run then draws other augmentations.
         pin_memory: By default, on when the trainer runs on CUDA.
@@ -86,6 +91,7 @@ class SourceDataModule(LightningDataModule):
         test_source: Source | None = None,
         test_names: dict[str, str | None] | None = None,
         predict_path: str | Path | None = None,
+        skip_damaged: bool = False,
         num_workers: int = 0,
         persistent_workers: bool = False,
         pin_memory: bool | None = None,
@@ -109,6 +115,8 @@ class SourceDataModule(LightningDataModule):
         if test_names and test_source is None:
             raise ValueError("`test_names` renames the classes and groups of `test_source`. Give one, or leave it out.")
         self.test_names, self.predict_path = test_names, predict_path
+        self.skip_damaged = skip_damaged
+        self.skipped: list[str] = []
         self.num_workers = whole_number("num_workers", num_workers, at_least=0)
         self.persistent_workers, self.pin_memory = persistent_workers, pin_memory
         self._is_set_up = self._is_restored = self._draws_validation = False
@@ -185,7 +193,11 @@ class SourceDataModule(LightningDataModule):
         if not self._is_set_up and not self._is_restored:
             self._download()
             self.setup()
-        samples = self.source.load_unlabelled(Path(self.predict_path).expanduser())
+        samples = self.source.load_unlabelled(local_path(self.predict_path))
+        if self.skip_damaged:
+            samples, self.skipped = without_damaged(samples)
+            if self.skipped:
+                warnings.warn("\n".join([f"Skipped {len(self.skipped):,} image(s):", *self.skipped]), stacklevel=2)
         return self._loader(samples.transformed(self._eval_transform))
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,6 +1,19 @@
 """Checks that every reader makes of the user's files."""
 
+import re
 from pathlib import Path
+
+# `Path` has often dropped the second slash already. One letter before the colon is a Windows drive.
+_URL = re.compile(r"(\w+::)*[a-z][a-z\d+]+:[/\\]", re.IGNORECASE)
+
+
+def local_path(path: str | Path) -> Path:
+    """`path` with ``~`` expanded. Refuses a URL, which would otherwise pass for a folder such as ``s3:``."""
+    if _URL.match(str(path)):
+        raise ValueError(
+            f"{str(path)!r} is a URL, and data is read from local files only. Download or mount it, and give that path."
+        )
+    return Path(path).expanduser()
 
 
 def describe_bad_download(path: str | Path) -> str | None:

@@ -12,7 +12,7 @@ from torch.utils.data import Subset
 
 from lightning_robust.batch import Batch
 from lightning_robust.corruptions._suite import Suite
-from lightning_robust.data._local_files import describe_bad_download
+from lightning_robust.data._local_files import describe_bad_download, local_path
 from lightning_robust.data.sources._images import find_images, read_image
 
 _LAYOUTS = (
@@ -30,7 +30,7 @@ class ReleasedSuite(Suite):
         if None in generated.levels:
             raise ValueError("The released files have no groups, so `group_severities` does not apply. Leave it out.")
         super().__init__(generated.corruptions, generated.levels, None, "auto", generated.seed)  # type: ignore[arg-type]
-        self.root = Path(root).expanduser()
+        self.root = local_path(root)
         self._files: list[str] = []
         self._labels: Tensor | None = None
         self._label_of_folder: dict[str, int] = {}

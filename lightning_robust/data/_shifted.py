@@ -13,6 +13,7 @@ from lightning_robust._checks import whole_number
 from lightning_robust._passes import forked_rng
 from lightning_robust.data._base import SourceDataModule
 from lightning_robust.data._hold_out import hold_out
+from lightning_robust.data._local_files import local_path
 from lightning_robust.data._transfer import transfer_split
 from lightning_robust.data._validation import check_source
 from lightning_robust.data.sources import Source, SourceData, Split
@@ -124,7 +125,7 @@ class ShiftedDataModule(SourceDataModule):
 
     def _second_domain(self) -> tuple[Split, Split | None, Split | None]:
         if self.shifted_path is not None:
-            unlabelled = self.source.load_unlabelled(Path(self.shifted_path).expanduser())
+            unlabelled = self.source.load_unlabelled(local_path(self.shifted_path))
             return unlabelled.transformed(self._eval_transform), None, None
         if self.shifted_source is None:
             train, val, test = (

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning_robust.data._local_files import local_path
 from lightning_robust.data.sources._column_source import find_file
 from lightning_robust.data.sources._download import download_files
 from lightning_robust.data.sources._feature_source import FeatureSource
@@ -51,7 +52,7 @@ class Adult(FeatureSource):
         try:
             folder = self._find("adult.data").parent
         except FileNotFoundError:
-            folder = Path(self.root).expanduser()
+            folder = local_path(self.root)
         download_files("Adult", _URL, _CHECKSUMS, folder)
 
     def _read(self) -> Sheet:

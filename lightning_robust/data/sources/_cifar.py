@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from lightning_robust.data._local_files import damaged
+from lightning_robust.data._local_files import damaged, local_path
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._download import download_files, where_to_put
 from lightning_robust.data.sources._images import unlabelled_images
@@ -29,7 +29,7 @@ class _CifarSource(Source):
     _label: ClassVar[str]
 
     def __init__(self, root: str | Path = "data") -> None:
-        self.root = Path(root).expanduser()
+        self.root = local_path(root)
 
     def download(self) -> None:
         if self._unpacked() is None:

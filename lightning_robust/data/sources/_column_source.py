@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from lightning_robust._files import valid_text
+from lightning_robust.data._local_files import local_path
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._images import ImageFiles, channel_count, height_and_width, unlabelled_images
 from lightning_robust.data.sources._split import Inputs, Split
@@ -162,7 +164,7 @@ class AnnotatedImages(ColumnSource):
         prefix = f"{folder}/"
         images = ImageFiles([prefix + name for name in names], size=self.size, channels=self.channels)
         images.check_present()
-        return images, names
+        return images, list(map(valid_text, names))
 
     def _find(self, *names: str, inside: Path | None = None) -> Path:
         return find_file(inside or Path(self.root), names, type(self).__name__, self._layout)
@@ -170,7 +172,7 @@ class AnnotatedImages(ColumnSource):
 
 def find_file(root: Path, names: Sequence[str], dataset: str, layout: str) -> Path:
     """The first of `names` that exists in `root`, else in a folder of `root` that is named after the dataset."""
-    root = root.expanduser()
+    root = local_path(root)
     below = sorted(entry for entry in root.glob("*/") if entry.name.lower().startswith(dataset.lower()))
     for folder in (root, *below):
         for name in names:

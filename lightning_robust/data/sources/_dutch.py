@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning_robust.data._local_files import local_path
 from lightning_robust.data.sources._column_source import find_file
 from lightning_robust.data.sources._feature_source import FeatureSource
 from lightning_robust.data.tables._reader import read_table
@@ -50,7 +51,7 @@ class Dutch(FeatureSource):
         self.root = root
 
     def _read(self) -> Sheet:
-        root = Path(self.root).expanduser()
+        root = local_path(self.root)
         path = root if root.is_file() else find_file(root, _FILES, "Dutch", _LAYOUT)
         sheet = self._read_file(path, self._expected_columns())
         for column in self._feature_columns(sheet):
@@ -59,7 +60,7 @@ class Dutch(FeatureSource):
         return sheet
 
     def _read_file(self, path: str | Path, expected: Sequence[str]) -> Sheet:
-        path = Path(path).expanduser()
+        path = local_path(path)
         sheet = _read_arff(path) if path.suffix.lower() == ".arff" else read_table(path, [*expected, *_MEANINGS])
         for column, meanings in _MEANINGS.items():
             sheet = sheet.recoded(column, meanings) if sheet.has(column) else sheet

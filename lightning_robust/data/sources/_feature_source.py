@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_robust._files import valid_text
 from lightning_robust.data.sources._column_source import ColumnSource
 from lightning_robust.data.sources._split import Inputs, Split
 from lightning_robust.data.tables._encoder import FORMAT_VERSION, EncodedRows, Encoding, feature_names
 from lightning_robust.data.tables._rules import as_list, columns_in
 from lightning_robust.data.tables._sheet import Sheet
+from lightning_robust.data.tables._warnings import warn_of_id_features
 
 
 class FeatureSource(ColumnSource):
@@ -74,6 +76,8 @@ class FeatureSource(ColumnSource):
         columns = _without_empty(basis.sheet, columns)
         coded = self._coded_columns(rows.sheet)
         numeric = [name for name in columns if name not in coded and basis.is_numeric(name)]
+        if self.features is None:
+            warn_of_id_features(rows.sheet, numeric)
         encodings = basis.fit(numeric, [name for name in columns if name not in numeric], chosen)
         rows.encode(encodings)
         self._encodings = encodings
@@ -155,7 +159,7 @@ class _RowNames(Sequence[str]):
         return len(self.lines)
 
     def __getitem__(self, row: Any) -> Any:
-        return f"{self.origins[self.files[row]].path.name}:{self.lines[row]}"
+        return f"{valid_text(self.origins[self.files[row]].path.name)}:{self.lines[row]}"
 
 
 def _without_empty(sheet: Sheet, columns: list[str]) -> list[str]:

@@ -1,12 +1,17 @@
 """Images sorted into a folder per class."""
 
+import re
 import statistics
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
+from lightning_robust._checks import one_of
+from lightning_robust._files import valid_text
+from lightning_robust.data._local_files import local_path
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._images import (
     ImageFiles,
@@ -20,6 +25,7 @@ from lightning_robust.data.sources._images import (
     warn_of_skipped,
 )
 from lightning_robust.data.sources._split import Split
+from lightning_robust.data.tables._sheet import listing, natural_order
 
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -34,7 +40,7 @@ _FILES_MEASURED = 32
 class ImageFolder(Source):
     """``root/<class>/*``, or ``root/train/<class>/*`` with optional ``val`` and ``test`` folders beside it.
 
-    Classes are the training folders, sorted by name.
+    Classes are the training folders, in the order that `class_order` gives.
 
     Args:
         root: The folder.
@@ -42,6 +48,9 @@ class ImageFolder(Source):
             it; others become squares of their typical shorter side, at most 224.
         channels: 3 for RGB, 1 for grey.
         mirror_keeps_label: False for digits, text and the like, so that the standard augmentation does not flip.
+        class_order: ``text`` sorts names as torchvision does, with ``10`` before ``2``; ``numeric`` sorts the
+            numbers in them by size. By default as text, with a warning if the folders are numbered and the two
+            differ. A checkpoint keeps the order that it was trained with.
     """
 
     def __init__(
@@ -51,20 +60,23 @@ class ImageFolder(Source):
         size: int | Sequence[int] | None = None,
         channels: int = 3,
         mirror_keeps_label: bool = True,
+        class_order: Literal["text", "numeric"] | None = None,
     ) -> None:
-        self.root, self.size, self.channels = Path(root).expanduser(), size, channel_count(channels)
+        self.root, self.size, self.channels = local_path(root), size, channel_count(channels)
         self.mirror_keeps_label = mirror_keeps_label
         self._size = None if size is None else height_and_width(size)
+        self.class_order = None if class_order is None else one_of("class_order", class_order, ("text", "numeric"))
+        self._order = self.class_order
 
     def load(self) -> SourceData:
         folders = _split_folders(self.root)
         found = {split: _labelled_images(folder) for split, folder in folders.items()}
-        class_names = _subfolders(folders["train"])
+        class_names = _ordered_classes(folders["train"], self._order)
         _check_classes(folders["train"], class_names, found["train"])
         if self._size is None:
             self._size = _typical_size(folders["train"], found["train"])
         labels = {name: label for label, name in enumerate(class_names)}
-        splits = {}
+        splits: dict[str, Any] = {}
         for split, names in found.items():
             folder, classes = folders[split], [name.partition("/")[0] for name in names]
             if unknown := sorted(set(classes) - labels.keys()):
@@ -75,10 +87,8 @@ class ImageFolder(Source):
             files = ImageFiles([f"{folder}/{name}" for name in names], size=self._size, channels=self.channels)
             prefix = "" if folder == self.root else f"{folder.name}/"
             targets = torch.tensor([labels[name] for name in classes])
-            splits[split] = Split(files, targets, names=[prefix + name for name in names])
-        return SourceData(
-            train=splits["train"], val=splits.get("val"), test=splits.get("test"), class_names=class_names
-        )
+            splits[split] = Split(files, targets, names=[valid_text(prefix + name) for name in names])
+        return SourceData(**splits, class_names=list(map(valid_text, class_names)))
 
     def load_unlabelled(self, path: Path) -> Split:
         if self._size is None:
@@ -87,11 +97,29 @@ class ImageFolder(Source):
         return unlabelled_images(path, size=self._size, channels=self.channels)
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._size is None else {"size": list(self._size)}
+        if self._size is None:
+            return {}
+        return {"size": list(self._size)} | ({"class_order": "numeric"} if self._order == "numeric" else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.size is None and "size" in state:
             self._size = height_and_width(state["size"])
+        if state:
+            self._order = state.get("class_order", "text")
+
+
+def _ordered_classes(folder: Path, order: str | None) -> list[str]:
+    as_text = _subfolders(folder)
+    by_number = sorted(as_text, key=natural_order)
+    if order is None and as_text != by_number and all(re.search(r"\d", name) for name in as_text):
+        label, name = next((label, name) for label, name in enumerate(as_text) if name != by_number[label])
+        warnings.warn(
+            f"The class folders in {folder} are numbered but sorted as text, so label {label} is {name!r} and not "
+            f"{by_number[label]!r}. A model that was trained in the order of the numbers would be scored against the "
+            "wrong labels. Set `class_order` to 'numeric' for that order, or to 'text' to keep this one.",
+            stacklevel=3,
+        )
+    return by_number if order == "numeric" else as_text
 
 
 def _subfolders(folder: Path) -> list[str]:
@@ -133,6 +161,14 @@ def _check_classes(folder: Path, class_names: list[str], images: list[str]) -> N
         raise ValueError(
             f"The classes {empty[:12]} have no training samples: their folders in {folder} hold no images. "
             "Add images or remove the folders."
+        )
+    below = [set(_subfolders(folder / name)) for name in class_names[:10]]
+    if len(below) > 1 and len(shared := set.intersection(*below)) > 1:
+        warnings.warn(
+            f"The classes of {folder} are {listing(class_names, 5)}, and each has the folders "
+            f"{listing(sorted(shared), 5)}. If those are the classes, point `root` one level down, or name the upper "
+            "folders train, val and test.",
+            stacklevel=3,
         )
 
 

@@ -2,10 +2,11 @@
 
 import mmap
 import os
+import re
 import struct
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from lightning_robust._checks import whole_number
-from lightning_robust._files import printable
-from lightning_robust.data._local_files import describe_bad_download
+from lightning_robust._files import printable, valid_text
+from lightning_robust.data._local_files import describe_bad_download, local_path
 from lightning_robust.data.sources._split import Split
 
 MAX_FILE_PIXELS = 150_000_000
@@ -27,6 +28,22 @@ CACHE_BYTES = 1_500_000_000
 _SUFFIXES = (".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _EXIF_ORIENTATION = 0x0112
+_TURNS_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_TIFF_BITS, _TIFF_PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
+# What 12 bits come to when 16 are scaled to 8.
+_NEARLY_BLACK = 16
+
+
+class DamagedImageError(ValueError):
+    """An image file that is there, but cannot be decoded."""
 
 
 class ImageFiles:
@@ -43,6 +60,7 @@ class ImageFiles:
 
     def __init__(self, paths: Sequence[str | Path], *, size: int | Sequence[int], channels: int = 3) -> None:
         self.paths, self.size, self.channels = paths, height_and_width(size), channel_count(channels)
+        self._warned: set[str] = set()
         self._allocate_cache()
 
     def __len__(self) -> int:
@@ -55,10 +73,10 @@ class ImageFiles:
         if self._cache is None:
             pixels = np.empty((len(rows), self.channels, *self.size), np.uint8)
             for position, row in enumerate(rows.tolist()):
-                pixels[position] = read_image(self.paths[row], self.size, self.channels)
+                pixels[position] = read_image(self.paths[row], self.size, self.channels, self._warned)
             return torch.from_numpy(pixels)
         for row in set(rows[~self._is_cached[rows]].tolist()):
-            self._cache[row] = read_image(self.paths[row], self.size, self.channels)
+            self._cache[row] = read_image(self.paths[row], self.size, self.channels, self._warned)
             self._is_cached[row] = True
         return torch.from_numpy(self._cache[rows])
 
@@ -86,7 +104,7 @@ class ImageFiles:
         return {"paths": self.paths, "size": self.size, "channels": self.channels}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _warned=set())
         self._allocate_cache()
 
     def _allocate_cache(self) -> None:
@@ -119,15 +137,43 @@ def channel_count(channels: int) -> int:
     return channels
 
 
-def read_image(path: str | Path, size: tuple[int, int] | None, channels: int) -> np.ndarray:
-    """One file as uint8 ``(channels, height, width)``, at its own size if `size` is None."""
+def read_image(
+    path: str | Path, size: tuple[int, int] | None, channels: int, warned: set[str] | None = None
+) -> np.ndarray:
+    """One file as uint8 ``(channels, height, width)``, at its own size if `size` is None.
+
+    Warns if much of the picture is lost, unless `warned` shows that it has done so for that cause.
+    """
+    losses: list[str] = []
     with _opened(path) as image:
-        return _decode(image, size, channels)
+        pixels = _decode(image, size, channels, losses.append)
+    warned = set() if warned is None else warned
+    for loss in set(losses) - warned:
+        warned.add(loss)
+        warnings.warn(f"The image {_shown(path)} {loss} Other images may be like it.", stacklevel=2)
+    return pixels
+
+
+def without_damaged(samples: Split) -> tuple[Split, list[str]]:
+    """The samples whose images can be read, and what is wrong with each of the others."""
+    readable, faults = [], []
+    for index in range(len(samples)):
+        try:
+            samples[index]
+        except (DamagedImageError, FileNotFoundError) as error:
+            faults.append(str(error))
+        else:
+            readable.append(index)
+    if not readable:
+        raise ValueError(f"None of the {len(samples):,} samples can be read. {faults[0]}")
+    return samples.select(torch.tensor(readable)), faults
 
 
 def upright_size(path: str | Path) -> tuple[int, int]:
     """A file's height and width."""
     with _opened(path) as image:
+        if image.format == "TIFF":
+            image.load()  # Pillow turns a TIFF itself, and its size and its tag agree only after that.
         is_on_its_side = image.getexif().get(_EXIF_ORIENTATION) in (5, 6, 7, 8)
         return image.size if is_on_its_side else (image.height, image.width)
 
@@ -175,7 +221,7 @@ def is_hidden(name: str) -> bool:
 
 def unlabelled_images(path: str | Path, *, size: int | Sequence[int], channels: int = 3) -> Split:
     """One image, or all images under a folder, as samples to predict."""
-    path = Path(path)
+    path = local_path(path)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. Give an image or a folder of images.")
     folder, names = path.parent, [path.name]
@@ -186,50 +232,80 @@ def unlabelled_images(path: str | Path, *, size: int | Sequence[int], channels: 
     if not names:
         raise ValueError(f"Found no images under {path}. Images end in {', '.join(_SUFFIXES)}.")
     files = ImageFiles([f"{folder}/{name}" for name in names], size=size, channels=channels)
-    return Split(files, torch.full((len(names),), -1), names=names)
+    return Split(files, torch.full((len(names),), -1), names=list(map(valid_text, names)))
 
 
 @contextmanager
 def _opened(path: str | Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that lies on its side.
+        with Path(path).open("rb") as file, Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_FILE_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except FileNotFoundError:
-        raise FileNotFoundError(f"The image {path} is missing. Put it there, or correct the path.") from None
+        raise FileNotFoundError(f"The image {_shown(path)} is missing. Put it there, or correct the path.") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise ValueError(f"The image {path} has more than {MAX_FILE_PIXELS:,} pixels. Scale it down.") from None
+        raise DamagedImageError(
+            f"The image {_shown(path)} has more than {MAX_FILE_PIXELS:,} pixels. Scale it down."
+        ) from None
     except UnidentifiedImageError:
         cause = describe_bad_download(path) or f"is damaged, or in none of the formats {', '.join(_FORMATS)}"
-        raise ValueError(f"The image {path} {cause}. Replace or remove it.") from None
+        raise DamagedImageError(f"The image {_shown(path)} {cause}. Replace or remove it.") from None
     except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
-        raise ValueError(f"The image {path} cannot be read: {error}. Replace or remove it.") from None
+        raise DamagedImageError(f"The image {_shown(path)} cannot be read: {error}. Replace or remove it.") from None
 
 
-def _decode(image: Image.Image, size: tuple[int, int] | None, channels: int) -> np.ndarray:
+def _shown(path: str | Path) -> str:
+    return printable(valid_text(str(path)))
+
+
+def _decode(image: Any, size: tuple[int, int] | None, channels: int, report: Callable[[str], None]) -> np.ndarray:
+    # Phones store a second picture, such as a depth map, in a JPEG.
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        report("has several frames or pages, of which only the first is read. Save each as a file of its own.")
     if size is not None:
         # A JPEG decodes several times faster at a fraction of its size; twice the target keeps the quality.
         image.draft(None, (2 * max(size), 2 * max(size)))
+    # Pillow opens 16-bit colour as 8-bit, so only the decoder's arguments show the depth.
+    is_deep = image.mode.startswith(("I", "F")) or any(re.search(";16[BLN]", str(tile[3])) for tile in image.tile)
     image.load()
-    if image.getexif().get(_EXIF_ORIENTATION, 1) != 1:
-        image = ImageOps.exif_transpose(image) or image
+    turn = _TURNS_UPRIGHT.get(image.getexif().get(_EXIF_ORIENTATION))
     if image.mode.startswith(("I", "F")):
         image = _to_eight_bits(image)
+    if turn is not None:
+        image = image.transpose(turn)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        layers = image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), layers)
+        if _is_uniform(image) and not _is_uniform(layers):
+            report("is blank once its transparent parts are laid on white. Save it without transparency.")
+    if image.mode == "LAB":  # Pillow cannot turn it grey in one step.
+        image = image.convert("RGB")
     mode = "L" if channels == 1 or image.mode == "L" else "RGB"
     image = image if image.mode == mode else image.convert(mode)
     if size is not None and image.size != size[::-1]:
         image = ImageOps.fit(image, size[::-1], Image.Resampling.BILINEAR)
     pixels = np.asarray(image)
+    if is_deep and pixels.max() <= _NEARLY_BLACK:
+        report(
+            "is read as nearly black, because white is 65,535 in a 16-bit image and 1 in a float one. If it holds "
+            "8-bit or 12-bit values, stretch them to that range or save it with 8 bits."
+        )
     return pixels.transpose(2, 0, 1) if mode == "RGB" else np.broadcast_to(pixels, (channels, *pixels.shape))
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    # Pillow's own conversion clips at 255, which turns a 16-bit image white.
-    white = 1 if image.mode == "F" else 65535
+def _is_uniform(image: Any) -> bool:
+    return all(low == high for low, high in image.getextrema())
+
+
+def _to_eight_bits(image: Any) -> Image.Image:
+    # Pillow's own conversion clips at 255, and at this depth it ignores what a TIFF says of white.
+    tags = image.tag_v2 if image.format == "TIFF" else {}
+    white = 1 if image.mode == "F" else 4095 if tags.get(_TIFF_BITS) == (12,) else 65535
     values = np.asarray(image, dtype=np.float32) / white
     if not (values.min() >= 0 and values.max() <= 1):
         raise ValueError(f"its values lie outside 0 to {white}")
+    if tags.get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO:
+        values = 1 - values
     return Image.fromarray((values * 255).round().astype(np.uint8))

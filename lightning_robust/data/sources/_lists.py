@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import torch
 
-from lightning_robust.data._local_files import describe_bad_download
+from lightning_robust.data._local_files import describe_bad_download, local_path
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._images import (
     ImageFiles,
@@ -48,7 +48,7 @@ class ImageList(Source):
         size: int | Sequence[int] = 224,
         channels: int = 3,
     ) -> None:
-        self.root, self.train, self.val, self.test = Path(root).expanduser(), train, val, test
+        self.root, self.train, self.val, self.test = local_path(root), train, val, test
         self.size, self.channels = height_and_width(size), channel_count(channels)
 
     def load(self) -> SourceData:
@@ -69,7 +69,7 @@ class ImageList(Source):
         return unlabelled_images(path, size=self.size, channels=self.channels)
 
     def _read(self, name: str | Path, num_classes: int) -> Split:
-        path = self.root / Path(name).expanduser()
+        path = self.root / local_path(name)
         if not path.is_file():
             raise FileNotFoundError(f"The list {path.absolute()} is missing. {self._where_from}")
         names, labels = [], []

@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from lightning_robust.data._local_files import damaged
+from lightning_robust.data._local_files import damaged, local_path
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._download import download_files, where_to_put
 from lightning_robust.data.sources._images import unlabelled_images
@@ -27,7 +27,7 @@ class _IdxSource(Source):
     _class_names: ClassVar[tuple[str, ...]]
 
     def __init__(self, root: str | Path = "data") -> None:
-        self.root = Path(root).expanduser()
+        self.root = local_path(root)
 
     def download(self) -> None:
         folder, missing = self._locate()

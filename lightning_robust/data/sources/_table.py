@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from lightning_robust._checks import one_of
+from lightning_robust.data._local_files import local_path
 from lightning_robust.data.sources._column_source import TEST, TRAIN, VAL
 from lightning_robust.data.sources._feature_source import FeatureSource
 from lightning_robust.data.sources._images import (
@@ -24,6 +25,7 @@ from lightning_robust.data.sources._split import Inputs, Split
 from lightning_robust.data.tables._reader import read_table
 from lightning_robust.data.tables._rules import columns_in
 from lightning_robust.data.tables._sheet import MISSING_VALUES, Categories, Sheet
+from lightning_robust.data.tables._warnings import warn_of_repeated_ids
 
 _SPLITS = {
     **dict.fromkeys(["train", "training"], TRAIN),
@@ -134,6 +136,11 @@ class Table(FeatureSource):
             first = replace(sheet.select(sheet.files == 0), match_case=False)
             codes, names = first.recoded(self.split, {word: word for word in _SPLITS}).filled_categories(self.split)
             parts[sheet.files == 0] = np.array([_SPLITS[word] for word in names])[codes]
+        if self.unit is None:
+            # Whoever predicts or groups by an id wants it on every side, and `_units` keeps an image on one.
+            used = [column for rules in (self.target, self.group, self.image) for column in columns_in(rules, sheet)]
+            others = [name for name in sheet.columns if name not in used]
+            warn_of_repeated_ids(sheet, others, parts, will_hold_out=not {VAL, TEST} <= set(np.unique(parts)))
         return parts
 
     def _units(self, sheet: Sheet) -> Categories | None:
@@ -157,6 +164,8 @@ class Table(FeatureSource):
         return images, sheet.texts(self.name or self.image)
 
     def _image_paths(self, sheet: Sheet) -> list[str]:
-        folders = [str(Path(self.image_root or origin.path.parent).expanduser()) for origin in sheet.origins]
-        files = zip(sheet.files.tolist(), sheet.texts(str(self.image)), strict=True)
+        folders = [str(local_path(self.image_root or origin.path.parent)) for origin in sheet.origins]
+        names = sheet.texts(str(self.image))
+        local_path(names[0])
+        files = zip(sheet.files.tolist(), names, strict=True)
         return [os.path.join(folders[table], file.replace("\\", "/")) for table, file in files]  # noqa: PTH118

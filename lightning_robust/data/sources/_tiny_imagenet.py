@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import torch
 
-from lightning_robust.data._local_files import damaged
+from lightning_robust.data._local_files import damaged, local_path
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._download import download_files, where_to_put
 from lightning_robust.data.sources._images import ImageFiles, find_images, unlabelled_images
@@ -32,7 +32,7 @@ class TinyImageNet(Source):
     _checksum: ClassVar[str] = "90528d7ca1a48142e341f4ef8d21d0de"
 
     def __init__(self, root: str | Path = "data") -> None:
-        self.root = Path(root).expanduser()
+        self.root = local_path(root)
 
     def download(self) -> None:
         if not self._folder().is_dir():

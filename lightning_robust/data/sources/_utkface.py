@@ -7,6 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from lightning_robust._files import valid_text
+from lightning_robust.data._local_files import local_path
 from lightning_robust.data.sources._column_source import AnnotatedImages
 from lightning_robust.data.sources._images import find_images
 from lightning_robust.data.tables._sheet import Origin, Sheet, listing
@@ -43,7 +45,7 @@ class UTKFace(AnnotatedImages):
         super().__init__(root, target=target, group=group, size=size, **kwargs)
 
     def _read(self) -> Sheet:
-        folder = Path(self.root).expanduser()
+        folder = local_path(self.root)
         folder = folder / "UTKFace" if (folder / "UTKFace").is_dir() else folder
         files = find_images(folder) if folder.is_dir() else []
         fields = {file: _NAME.fullmatch(file.rpartition("/")[2]) for file in files}
@@ -61,10 +63,12 @@ class UTKFace(AnnotatedImages):
             for index, name in enumerate(("age", "gender", "race"), 1)
         }
         names = list(labelled)
-        sheet = Sheet.of_file(Origin(folder, file_names=names), {**columns, "file": pa.array(names)}, range(len(names)))
+        columns["file"] = pa.array(list(map(valid_text, names)))
+        sheet = Sheet.of_file(Origin(folder, file_names=names), columns.items(), range(len(names)))
         # A code that the publisher does not define counts as a missing field.
         genders = {"0": "male", "1": "female"} | dict.fromkeys("23456789")
         return sheet.recoded("gender", genders).recoded("race", _RACES)
 
     def _image_files(self, sheet: Sheet) -> tuple[Path, list[str]]:
-        return sheet.path, sheet.texts("file")
+        names = sheet.origins[0].file_names or []
+        return sheet.path, [names[line] for line in sheet.lines]

@@ -11,6 +11,12 @@ from torch import Tensor
 
 from lightning_robust.data.tables._numbers import matches
 from lightning_robust.data.tables._sheet import Categories, Sheet
+from lightning_robust.data.tables._warnings import (
+    warn_of_amounts,
+    warn_of_codes,
+    warn_of_merged_values,
+    warn_of_placeholders,
+)
 
 FORMAT_VERSION = 1
 MAX_CATEGORIES = 1_000
@@ -62,6 +68,7 @@ class EncodedRows:
         values, unreadable = sheet.numbers_where_possible(name)
         if not unreadable.any():
             self._read[name, True] = values
+            warn_of_codes(sheet, name)
             return True
         if np.isfinite(values).sum() >= unreadable.sum():
             sheet.numbers(name, _NOT_A_NUMBER)
@@ -79,6 +86,7 @@ class EncodedRows:
                 f"In {sheet.path}, {name!r} has {count:,} different texts in {len(sheet):,} rows, like a name or an "
                 "id. List it in `ignore`, or in `categorical` if it is a feature."
             )
+        warn_of_amounts(sheet, name, unreadable)
         return False
 
     def fit(self, numeric: Sequence[str], categorical: Sequence[str], rows: np.ndarray) -> list[Encoding]:
@@ -134,6 +142,7 @@ class EncodedRows:
             found = self.sheet.categories(name)
             count = len(found.names)
             if count <= MAX_CATEGORIES:
+                warn_of_merged_values(self.sheet, name)
                 return found
         raise ValueError(
             f"In {self.sheet.path}, {name!r} has {count:,} different values, and the limit for a categorical feature "
@@ -142,6 +151,7 @@ class EncodedRows:
 
     def _standardised(self, encoding: Encoding) -> list[np.ndarray]:
         values = self._column(encoding["name"], numeric=True)
+        warn_of_placeholders(self.sheet, encoding["name"], values)
         gaps = np.isnan(values)
         if not encoding["has_gaps"]:
             self._report(

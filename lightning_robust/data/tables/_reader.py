@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from lightning_robust.data._local_files import local_path
 from lightning_robust.data.tables import _text
 from lightning_robust.data.tables._sheet import BLANKS, Origin, Sheet, column_key, listing
 from lightning_robust.data.tables._text import (
@@ -62,7 +64,7 @@ def read_table(
         default_header: The columns of a published format that has no header. The last may be absent.
         header_is_comment: Whether a ``#`` that opens the header has no column below it.
     """
-    path = Path(path).expanduser()
+    path = local_path(path)
     _text.check_file(path)
     keys = set(map(column_key, expected))
     with path.open("rb") as file:
@@ -151,7 +153,7 @@ def _read_parquet(origin: Origin) -> Sheet:
     from pyarrow import parquet
 
     try:
-        with parquet.ParquetFile(origin.path) as file:
+        with origin.path.open("rb") as raw, parquet.ParquetFile(raw) as file:
             about = file.metadata
             size = sum(about.row_group(index).total_byte_size for index in range(about.num_row_groups))
             check_size(origin.path, size=size, rows=about.num_rows, columns=about.num_columns)
@@ -161,17 +163,21 @@ def _read_parquet(origin: Origin) -> Sheet:
     if not table.num_rows:
         raise ValueError(f"{origin.path} has no rows. Export the table again.")
     names = [" ".join(name.split()) for name in table.column_names]
-    _text.check_header(origin.path, names)
-    columns = {}
+    columns = []
     for name, cells in zip(names, table.columns, strict=True):
         if name.startswith("__index_level_"):  # The row numbers that pandas stores.
             continue
         try:
-            is_number = pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)
-            columns[name] = cells if is_number else cells.cast(pa.large_string())
+            columns.append((name, _as_cells(cells)))
         except pa.ArrowException:
             warnings.warn(f"Left out {name!r} of {origin.path}, which is neither text nor numbers.", stacklevel=2)
     return Sheet.of_file(origin, columns, np.arange(1, table.num_rows + 1))
+
+
+def _as_cells(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_floating(values.type):
+        return pc.if_else(pc.is_nan(values), None, values)
+    return values if pa.types.is_integer(values.type) else values.cast(pa.large_string())
 
 
 def _read_workbook(origin: Origin, keys: set[str], wanted: str | None) -> Sheet:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_robust.data.tables._sheet import Categories, Sheet, listing
+from lightning_robust.data.tables._warnings import warn_of_merged_values, warn_of_placeholders
 
 MAX_LABELS = {"class": 100_000, "group": 1_000}
 
@@ -58,9 +59,17 @@ def rows_where(sheet: Sheet, condition: str) -> np.ndarray:
     is_flag = sheet.has(condition) and sheet.find(condition) in sheet.flags
     if not is_flag and (sheet.has(condition) or not _parse_condition(condition)):
         raise ValueError(f"`where` is {condition!r}. Give a condition such as 'age >= 18' or 'site == north'.")
-    rows = _apply(sheet, condition, "group", name_column=False).codes == 1
+    codes = _apply(sheet, condition, "group", name_column=False).codes
+    rows, undecided = codes == 1, codes < 0
     if not rows.any():
         raise ValueError(f"No row of {sheet.path} meets `where`: {condition!r}. Loosen the condition.")
+    if "!=" in condition and undecided.any():
+        # `region != EU` seems to promise all other rows, and NA may be North America.
+        warnings.warn(
+            f"`where` also leaves out {undecided.sum():,} rows with no value for {condition!r}. The first is "
+            f"{sheet.place(undecided.argmax())}. If a text such as NA is a value there, set `missing_values`.",
+            stacklevel=2,
+        )
     return rows
 
 
@@ -125,21 +134,14 @@ def _values(sheet: Sheet, column: str, kind: str, *, name_column: bool) -> Categ
     # Leaves room for a few spellings of each value, and spares a column of measurements the slow sorting.
     if len(written) > 4 * MAX_LABELS[kind]:
         _check_count(sheet, len(written), kind, repr(column))
-    codes, names = sheet.categories(column)
+    codes, names = sheet.labels(column)
     _check_count(sheet, len(names), kind, repr(column))
     if len(names) > 20 and len(names) > 0.9 * len(sheet):
         raise ValueError(
             f"In {sheet.path}, {column!r} has {len(names):,} values in {len(sheet):,} rows, so nearly every row would "
             f"be a {kind} of its own. Choose another column, or give a threshold such as '{column} >= 10'."
         )
-    spellings: dict[str, set[str]] = {}
-    for text in written.to_pylist():
-        spellings.setdefault(sheet.value_key(text), set()).add(" ".join(text.split()))
-    if merged := [" = ".join(sorted(same)) for key, same in spellings.items() if len(same) > 1 and key != key.upper()]:
-        warnings.warn(
-            f"In {sheet.path}, these spellings of {column!r} count as one: {listing(merged, 5)}.",
-            stacklevel=2,
-        )
+    warn_of_merged_values(sheet, column)
     says_little = any(re.fullmatch(r"[-\d.,]+|yes|no|true|false|y|n", name, re.IGNORECASE) for name in names)
     return Categories(codes, [f"{column} = {name}" for name in names] if name_column and says_little else names)
 
@@ -149,6 +151,7 @@ def _cut(sheet: Sheet, column: str, edges: Sequence[str], rule: str) -> Categori
     if thresholds != sorted(set(thresholds)):
         raise ValueError(f"The thresholds in {rule!r} do not rise. List them from lowest to highest.")
     values = sheet.numbers(column, f"Correct it, or drop the thresholds from {rule!r}.")
+    warn_of_placeholders(sheet, column, values)
     between = [f"{low} <= {column} < {high}" for low, high in itertools.pairwise(edges)]
     names = [f"{column} < {edges[0]}", *between, f"{column} >= {edges[-1]}"]
     return Categories(np.where(np.isnan(values), -1, np.digitize(values, thresholds)), names)
@@ -187,8 +190,10 @@ def _compare(sheet: Sheet, test: _Comparison, rule: str) -> np.ndarray:
     if test.sign in _ORDERINGS:
         threshold = _threshold(test.value, rule)
         values = sheet.numbers(test.column, f"Correct it, or use == in place of {test.sign} in {rule!r}.")
+        warn_of_placeholders(sheet, test.column, values)
         return np.where(np.isnan(values), -1, _ORDERINGS[test.sign](values, threshold))
-    codes, names = sheet.categories(test.column)
+    codes, names = sheet.labels(test.column)
+    warn_of_merged_values(sheet, test.column)
     keys, wanted = list(map(sheet.value_key, names)), sheet.value_key(test.value.strip("'\""))
     if wanted not in keys:
         raise ValueError(

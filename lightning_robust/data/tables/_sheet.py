@@ -1,10 +1,12 @@
 """Rows under named columns, each of which remembers the file and the line that it came from."""
 
+import itertools
 import re
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lightning_robust._files import printable
-from lightning_robust.data.tables._numbers import evident_mark, is_ambiguous, to_numbers
+from lightning_robust.data.tables._numbers import evident_mark, is_ambiguous, matches, to_numbers
 
 MISSING_VALUES = ("?", "NA", "N/A", "#N/A", "NaN", "null")
 BLANKS = " \t\r\n\x1a\u00a0\u2007\u2009\u200b\u202f\u3000\ufeff"
@@ -73,6 +75,7 @@ class Sheet:
         flags: Columns that mean yes where they are positive.
         missing_values: Texts that stand for an empty cell, in any letter case.
         match_case: Whether values that differ only in letter case are different.
+        clashes: For each column whose name the header gives to other cells too, the error that reading it raises.
     """
 
     columns: Mapping[str, Any]
@@ -82,10 +85,23 @@ class Sheet:
     flags: frozenset[str] = frozenset()
     missing_values: Sequence[str] = MISSING_VALUES
     match_case: bool = False
+    clashes: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of_file(cls, origin: Origin, columns: Mapping[str, Any], lines: Any) -> "Sheet":
-        return cls(columns, (origin,), np.zeros(len(lines), np.int8), np.asarray(lines, np.int64))
+    def of_file(cls, origin: Origin, named: Iterable[tuple[str, Any]], lines: Any) -> "Sheet":
+        """The sheet of these names and their cells. A name may repeat, with equal cells or if it is never read."""
+        columns, clashes = {}, {}
+        spellings: dict[str, str] = {}
+        for name, cells in named:
+            first = spellings.setdefault(column_key(name), name)
+            if first not in columns:
+                columns[first] = cells
+            elif not cells.equals(columns[first]):
+                clashes[first] = (
+                    f"The header of {origin.path} has both {first!r} and {name!r}, which count as one name, and their "
+                    "cells differ. Rename one of them, or list the name in `ignore` if you need neither."
+                )
+        return cls(columns, (origin,), np.zeros(len(lines), np.int8), np.asarray(lines, np.int64), clashes=clashes)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -118,6 +134,11 @@ class Sheet:
         columns = {name: cells.filter(mask) for name, cells in self.columns.items()}
         return replace(self, columns=columns, files=self.files[rows], lines=self.lines[rows])
 
+    def first_rows(self, name: str, count: int) -> "Sheet":
+        """The start of one column."""
+        columns = {name: self._cells(name)[:count]}
+        return replace(self, columns=columns, files=self.files[:count], lines=self.lines[:count])
+
     def followed_by(self, other: "Sheet", required: Iterable[str]) -> "Sheet":
         """The rows of both. `other` must have the `required` columns, and is empty in the rest that it lacks."""
         for name in required:
@@ -133,6 +154,7 @@ class Sheet:
             origins=self.origins + other.origins,
             files=np.concatenate([self.files, other.files + len(self.origins)]),
             lines=np.concatenate([self.lines, other.lines]),
+            clashes={**{self.find(name): why for name, why in other.clashes.items() if self.has(name)}, **self.clashes},
         )
 
     def with_column(self, name: str, cells: Any) -> "Sheet":
@@ -160,7 +182,7 @@ class Sheet:
 
     def distinct(self, name: str) -> tuple[np.ndarray, pa.Array]:
         """A column as an index per row into its trimmed texts. The text of a missing cell is empty."""
-        cells = _joined(self.columns[self.find(name)])
+        cells = _joined(self._cells(name))
         if not pa.types.is_dictionary(cells.type):
             cells = cells.cast(pa.large_string()).fill_null("").dictionary_encode()
         texts = pc.utf8_trim(cells.dictionary, BLANKS)
@@ -175,7 +197,7 @@ class Sheet:
 
     def is_empty(self, name: str) -> bool:
         # The first rows nearly always settle it, at a fraction of the cost.
-        start = replace(self, columns={name: self.columns[self.find(name)][:100]})
+        start = self.first_rows(name, 100)
         return all(_is_empty(texts)[codes].all() for codes, texts in (part.distinct(name) for part in (start, self)))
 
     def require_filled(self, name: str, is_missing: np.ndarray) -> None:
@@ -205,10 +227,18 @@ class Sheet:
                 counts[key, text] += count
         names = dict(sorted(counts, key=lambda pair: (counts[pair], pair)))
         is_ordered = pa.types.is_dictionary(self.columns[self.find(name)].type)
-        order = [key for key in keys if key in names] if is_ordered else sorted(names, key=_natural_order)
+        order = [key for key in keys if key in names] if is_ordered else sorted(names, key=natural_order)
         index = {key: position for position, key in enumerate(order)}
         shown = [key if re.fullmatch(r"-?\d+", key) else " ".join(names[key].split()) for key in order]
         return Categories(np.array([index.get(key, -1) for key in keys], np.int64)[codes], shown)
+
+    def labels(self, name: str) -> Categories:
+        """Like `categories`, but ``-999.0`` too is missing if ``-999`` is."""
+        codes, names = self.categories(name)
+        markers = {self.value_key(value) for value in self.missing_values if re.fullmatch(r"[-\d.]+", value)}
+        is_kept = np.array([self.value_key(value) not in markers for value in names], bool)
+        new_codes = np.append(np.where(is_kept, is_kept.cumsum() - 1, -1), -1)
+        return Categories(new_codes[codes], list(itertools.compress(names, is_kept)))
 
     def filled_categories(self, name: str) -> Categories:
         found = self.categories(name)
@@ -228,7 +258,7 @@ class Sheet:
 
     def numbers_where_possible(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """A column as float64, and a mask of the cells that are neither numbers nor missing."""
-        cells = self.columns[self.find(name)]
+        cells = self._cells(name)
         markers = to_numbers(pa.array(self.missing_values, pa.string()), ".")
         if pa.types.is_floating(cells.type) or pa.types.is_integer(cells.type):
             values = _joined(cells).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
@@ -240,6 +270,11 @@ class Sheet:
             values[rows] = to_numbers(texts, self._decimal_mark(name, file, codes, texts))[codes[rows]]
         return np.where(np.isin(values, markers), np.nan, values), np.isnan(values) & ~_is_empty(texts)[codes]
 
+    def _cells(self, name: str) -> Any:
+        if (name := self.find(name)) in self.clashes:
+            raise ValueError(self.clashes[name])
+        return self.columns[name]
+
     @cached_property
     def _names(self) -> dict[str, str]:
         return {column_key(name): name for name in self.columns}
@@ -247,7 +282,7 @@ class Sheet:
     @cached_property
     def _marks_by_file(self) -> list[set[str]]:
         marks: list[set[str]] = [set() for _ in self.origins]
-        for name in self.columns:
+        for name in self.columns.keys() - self.clashes.keys():
             codes, texts = self.distinct(name)
             for file, found in enumerate(marks):
                 found.update(evident_mark(self._written_in(file, codes, texts)) or "")
@@ -263,6 +298,12 @@ class Sheet:
         if mark or not is_ambiguous(written).any():
             return mark or "."
         if len(marks := self._marks_by_file[file]) == 1:
+            if marks == {","} and origin.points_are_usual and matches(written, r"\.").any():
+                warnings.warn(
+                    f"In {origin.path}, the points in {self.find(name)!r} are read as marks between thousands, because "
+                    "other columns seem to have decimal commas. Set `decimal` to '.' or ',' to settle it.",
+                    stacklevel=2,
+                )
             return next(iter(marks))
         if origin.points_are_usual and not pc.any(pc.match_substring(written, ",")).as_py():
             return "."
@@ -281,7 +322,7 @@ def _is_empty(texts: pa.Array) -> np.ndarray:
     return pc.equal(texts, "").to_numpy(zero_copy_only=False)
 
 
-def _natural_order(key: str) -> tuple[Any, ...]:
+def natural_order(key: str) -> tuple[Any, ...]:
     """Numbers by value, then text, in which ``3-9`` comes before ``10-19``."""
     if re.fullmatch(r"-?\d+(\.\d+)?", key):
         return 0, float(key), key

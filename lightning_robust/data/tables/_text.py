@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_robust.data._local_files import describe_bad_download
-from lightning_robust.data.tables._sheet import BLANKS, Origin, Sheet, column_key
+from lightning_robust.data.tables._sheet import BLANKS, Origin, Sheet
 
 MAX_BYTES = 4_000_000_000
 MAX_ROWS = 20_000_000
@@ -120,7 +120,7 @@ def collect(origin: Origin, header: Sequence[str], records: Iterable[Record]) ->
     names = [" ".join(name.strip(BLANKS).split()) for name in header]
     while names and not names[-1]:
         names.pop()
-    check_header(origin.path, names)
+    check_size(origin.path, columns=len(names))
     width, header = len(names), list(header[: len(names)])
     chunks: list[list[pa.Array]] = []
     pending: list[str] = []
@@ -142,26 +142,14 @@ def collect(origin: Origin, header: Sequence[str], records: Iterable[Record]) ->
     if not lines:
         raise ValueError(f"{origin.path} has no rows below its header. Download or export the table again.")
     chunks.append(_as_columns(pending, width))
-    columns = {}
+    columns = []
     for index, name in enumerate(names):
         cells_of_column = pa.chunked_array([chunk[index] for chunk in chunks])
         if name:
-            columns[name] = cells_of_column
+            columns.append((name, cells_of_column))
         elif not is_blank(cells_of_column.unique().to_pylist()):
             warnings.warn(f"Left out column {index + 1} of {origin.path}, which has no name.", stacklevel=2)
     return Sheet.of_file(origin, columns, lines)
-
-
-def check_header(path: Path, names: Sequence[str]) -> None:
-    check_size(path, columns=len(names))
-    seen: dict[str, str] = {}
-    for name in filter(None, names):
-        if column_key(name) in seen:
-            raise ValueError(
-                f"The header of {path} has both {seen[column_key(name)]!r} and {name!r}, which count as one name. "
-                "Rename one of them."
-            )
-        seen[column_key(name)] = name
 
 
 def _fitted(origin: Origin, line: int, cells: list[str], width: int) -> list[str]:
