@@ -7,9 +7,7 @@ from torch import nn
 
 from lightning_robust import reports
 from lightning_robust._files import printable
-from lightning_robust.cli._saved_models import open_model, with_stored_data
-
-with_defaults = with_stored_data
+from lightning_robust.cli._saved_models import open_model
 
 
 def export(

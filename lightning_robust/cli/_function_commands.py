@@ -1,30 +1,48 @@
 """Subcommands whose flags are the parameters of one function."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Collection, Sequence
 from importlib import import_module
 
 from jsonargparse import set_parsing_settings
+from lightning.pytorch import LightningDataModule
 
 from lightning_robust.cli._parser import Parser
+from lightning_robust.cli._stored_settings import stored_data, with_checkpoint_last
 from lightning_robust.config._specs import import_named_classes
 
 
 def run(command: str, arguments: Sequence[str]) -> int:
-    """Call the function `command` of ``cli/_<command>.py``."""
+    """Call the function `command` of ``cli/_<command>.py`` with the options that are not null.
+
+    A required `data`, and `model` if the file has a ``MODEL_CLASS``, arrive as settings to build from. With a
+    `ckpt_path`, `data` is by default the checkpoint's.
+    """
     import_named_classes()
     # A method inside a plain dict, as in `compare`, is a description from which each run builds its own.
     set_parsing_settings(instantiate_subclass_spec_in_any=False)
     module = import_module(f"lightning_robust.cli._{command}")
     function = getattr(module, command)
+    flags = inspect.signature(function).parameters
     parser = Parser(prog=f"lightning-robust {command}", description=(function.__doc__ or "").split("\n\n")[0])
     parser.add_argument("-c", "--config", action="config", help="A YAML file of options. Later ones win.")
-    # A command that builds an object once per run lists it here, and gets its settings in place of an instance.
-    described = getattr(module, "DESCRIBED", {})
+    described = {"model": module.MODEL_CLASS} if hasattr(module, "MODEL_CLASS") else {}
+    if "data" in flags and flags["data"].default is inspect.Parameter.empty:
+        described["data"] = LightningDataModule
     for name, base in described.items():
         parser.add_subclass_arguments(base, name, required=True, fail_untyped=False)
     parser.add_function_arguments(function, skip=set(described), fail_untyped=False, as_group=False)
-    # A command may put stored settings before the user's flags.
-    config = parser.parse_args(getattr(module, "with_defaults", list)(arguments))
+    arguments = _with_switches_on(arguments, [f"--{name}" for name, flag in flags.items() if flag.default is False])
+    if "ckpt_path" in flags:
+        parser.set_defaults(stored_data(arguments))
+        arguments = with_checkpoint_last(arguments)
+    config = parser.parse_args(arguments)
     settings = {name: parser.settings(config, name) for name in described}
-    values = parser.instantiate(config)
-    return function(**{name: value for name, value in vars(values).items() if name != "config"} | settings) or 0
+    values = vars(parser.instantiate(config)) | settings
+    return function(**{name: value for name, value in values.items() if value is not None and name != "config"}) or 0
+
+
+def _with_switches_on(arguments: Sequence[str], switches: Collection[str]) -> list[str]:
+    """Let a flag such as ``--quick`` stand alone."""
+    pairs = zip(arguments, [*arguments[1:], "-"], strict=False)
+    return [f"{one}=true" if one in switches and after[:1] == "-" else one for one, after in pairs]

@@ -1,7 +1,7 @@
 """From a checkpoint, a timm name or a class to a model, for ``audit`` and ``export``."""
 
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,12 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 
-from lightning_robust.cli._stored_settings import with_checkpoint_last, with_stored_settings
+from lightning_robust.cli._stored_settings import OTHER_WEIGHTS
 from lightning_robust.facts import DataFacts
 from lightning_robust.methods import ERM, RobustModule
 from lightning_robust.methods._checkpoint import RECORD_KEY, read_checkpoint
 from lightning_robust.models import TimmClassifier
 from lightning_robust.protocols import WrapsData
-
-_OTHER_WEIGHTS = "For weights saved elsewhere, name their network with --model."
 
 
 @dataclass(frozen=True)
@@ -39,19 +37,6 @@ class SavedModel:
         return self.checkpoint.get(type(inner).__qualname__, self.checkpoint.get(type(data).__qualname__))
 
 
-def with_stored_data(options: Sequence[str]) -> list[str]:
-    """Put the checkpoint's DataModule before `options`, where the user's own flags win over it."""
-    try:
-        extended, _ = with_stored_settings(options)
-    except ValueError as error:
-        # Plain weights store no settings, and come with a --model, which may be in a config file.
-        if any(option.startswith(("--model", "--config", "-c")) for option in options):
-            return with_checkpoint_last(options)
-        raise ValueError(f"{error} {_OTHER_WEIGHTS}") from error
-    stored = extended[: len(extended) - len(options)]
-    return [*(option for option in stored if option.startswith("--data=")), *with_checkpoint_last(options)]
-
-
 def open_model(
     path: Path | None,
     model: str | nn.Module | None,
@@ -65,7 +50,7 @@ def open_model(
         try:
             checkpoint = read_checkpoint(path)
         except ValueError as error:
-            raise ValueError(f"{error} {_OTHER_WEIGHTS}") from error
+            raise ValueError(f"{error} {OTHER_WEIGHTS}") from error
         return SavedModel(RobustModule.load_from_checkpoint(path), checkpoint=checkpoint)
     stored = {} if path is None else _read_weights(path)
     if RECORD_KEY in stored:

@@ -1,7 +1,6 @@
 """A checkpoint remembers its method and its data, so that `--ckpt_path` is all that `test` needs."""
 
 import argparse
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from lightning.pytorch import Callback
 from lightning_robust.methods._checkpoint import DATA_SETTINGS_KEY, read_checkpoint, read_record
 from lightning_robust.workflows._trial import LENGTH_OPTIONS
 
+OTHER_WEIGHTS = "For weights saved elsewhere, name their network with --model."
 _TRAINER_SETTINGS_KEY = "lightning_robust_trainer"
 _RESOLVED_BY_LIGHTNING = ("best", "last", "hpc")
 # What shapes the training, as opposed to where it runs and logs.
@@ -39,26 +39,35 @@ class StoreSettings(Callback):
         checkpoint[DATA_SETTINGS_KEY], checkpoint[_TRAINER_SETTINGS_KEY] = self.data, self.trainer
 
 
-def with_stored_settings(options: Sequence[str], *, resumes: bool = False) -> tuple[list[str], dict[str, Any] | None]:
-    """Put the checkpoint's settings before `options`, where the user's own win over them.
-
-    If there is a checkpoint, also returns its record, with the stored `arguments` and `trainer` options added.
-    """
+def stored_settings(options: Sequence[str], *, resumes: bool = False) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The settings of the checkpoint that `options` name, as defaults for the parser, and its record."""
     given = _given_sections(options)
     path = given.get("ckpt_path")
     if not path or path in ("null", *_RESOLVED_BY_LIGHTNING):
-        return list(options), None
+        return {}, None
     checkpoint = read_checkpoint(str(path))
     record = read_record(checkpoint)
     arguments = {key: value for key, value in checkpoint.get("hyper_parameters", {}).items() if key[0] != "_"}
-    stored = [f"--model={_as_flag({'class_path': record['class_path'], 'init_args': arguments})}"]
+    defaults = {"model": {"class_path": record["class_path"], "init_args": arguments}}
     # Another DataModule must not inherit the stored one's source.
     if DATA_SETTINGS_KEY in checkpoint and not _names_a_class(given.get("data")):
-        stored.append(f"--data={_as_flag(checkpoint[DATA_SETTINGS_KEY])}")
+        defaults["data"] = checkpoint[DATA_SETTINGS_KEY]
     trainer = checkpoint.get(_TRAINER_SETTINGS_KEY, {})
-    if resumes and (kept := {name: trainer[name] for name in _TRAINING_OPTIONS if trainer.get(name) is not None}):
-        stored.append(f"--trainer={_as_flag(kept)}")
-    return [*stored, *options], {**record, "arguments": arguments, "trainer": trainer}
+    if resumes:
+        defaults |= {f"trainer.{name}": trainer[name] for name in _TRAINING_OPTIONS if trainer.get(name) is not None}
+    return defaults, {**record, "arguments": arguments, "trainer": trainer}
+
+
+def stored_data(options: Sequence[str]) -> dict[str, Any]:
+    """The checkpoint's DataModule alone, as a default for the parser."""
+    try:
+        defaults, _ = stored_settings(options)
+    except ValueError as error:
+        # Plain weights store no settings, and come with a --model, which may be in a config file.
+        if any(option.startswith(("--model", "--config", "-c")) for option in options):
+            return {}
+        raise ValueError(f"{error} {OTHER_WEIGHTS}") from error
+    return {"data": defaults["data"]} if "data" in defaults else {}
 
 
 def with_checkpoint_last(options: Sequence[str]) -> list[str]:
@@ -87,8 +96,3 @@ def _given_sections(options: Sequence[str]) -> dict[str, Any]:
 
 def _names_a_class(section: Any) -> bool:
     return isinstance(section, str) or (isinstance(section, Mapping) and "class_path" in section)
-
-
-def _as_flag(settings: Mapping[str, Any]) -> str:
-    # The parser reads this as YAML, which does not join JSON's escapes for emoji and rarer CJK characters.
-    return json.dumps(settings, ensure_ascii=False)

@@ -16,8 +16,8 @@ from lightning_robust.cli._predictions import write_predictions
 from lightning_robust.cli._stored_settings import (
     LENGTH_OPTIONS,
     StoreSettings,
+    stored_settings,
     with_checkpoint_last,
-    with_stored_settings,
 )
 from lightning_robust.config._arguments import class_path
 from lightning_robust.config._specs import import_named_classes
@@ -28,14 +28,14 @@ from lightning_robust.workflows._trial import DEFAULT_EPOCHS
 
 def run(arguments: Sequence[str]) -> int:
     import_named_classes()
-    options, record = with_stored_settings(with_checkpoint_last(arguments[1:]), resumes=arguments[0] == "fit")
-    _CLI(arguments[0], options, record)
+    _CLI(arguments[0], with_checkpoint_last(arguments[1:]))
     return 0
 
 
 class _CLI(LightningCLI):
-    def __init__(self, command: str, options: list[str], record: dict[str, Any] | None) -> None:
-        self._command, self._record = command, record
+    def __init__(self, command: str, options: list[str]) -> None:
+        self._command = command
+        self._defaults, self._record = stored_settings(options, resumes=command == "fit")
         super().__init__(
             RobustModule,
             LightningDataModule,
@@ -54,11 +54,12 @@ class _CLI(LightningCLI):
         return {self._command: LightningCLI.subcommands()[self._command] | {"return_predictions"}}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.set_defaults(self._defaults)
         if self._command == "predict":
             parser.add_argument("--output", type=Path, default=Path("predictions.csv"), help="The table to write.")
 
     def _parse_ckpt_path(self) -> None:
-        """Lightning would let the checkpoint silently override the user's flags. See `with_stored_settings`."""
+        """Lightning would let the checkpoint silently override the user's flags. See `stored_settings`."""
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self._command]

@@ -1,0 +1,46 @@
+"""The flags that name a trained model and its data, for any command that takes both."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import nn
+
+from lightning_robust.cli._saved_models import SavedModel, open_model
+from lightning_robust.config import Spec
+
+
+def model_and_data(
+    *,
+    ckpt_path: Path | None = None,
+    model: nn.Module | str | None = None,
+    model_options: dict[str, Any] | None = None,
+    data: dict[str, Any],
+    device: str = "auto",
+    **others: Any,
+) -> tuple[SavedModel, LightningDataModule, dict[str, Any]]:
+    """The model on its device, the DataModule as it was in training, and the command's other options.
+
+    Args:
+        ckpt_path: A checkpoint of this library. With `model`, also a state dict or any Lightning checkpoint.
+        model: A timm name, which has its published weights unless `ckpt_path` is given; or your network's class.
+        model_options: Options of a timm network, such as input_size.
+        data: The DataModule. By default the one that the checkpoint was trained on.
+        device: Such as cpu or cuda:1. auto takes an accelerator if there is one.
+    """
+    place, datamodule = named_device(device), Spec(data).build(LightningDataModule)
+    saved = open_model(ckpt_path, model, datamodule, model_options)
+    if state := saved.data_state(datamodule):
+        datamodule.load_state_dict(state)
+    saved.module.to(place)
+    return saved, datamodule, others
+
+
+def named_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"Cannot use the device {name!r}: {error}. Leave out --device, or name another.") from error
