@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from torch.optim.swa_utils import AveragedModel
@@ -35,6 +35,12 @@ def restore_nested_hyperparameters(inner: Any) -> None:
         saved.clear()
         saved.update(kept | own.get("init_args", {}) | own.get("dict_kwargs", {}))
         inner._hparams_initial = deepcopy(saved)
+
+
+def through_transfer_hooks(module: LightningModule, batch: Any) -> Any:
+    """`batch` as Lightning would hand it to a step."""
+    batch = module._on_before_batch_transfer(module.trainer.precision_plugin.convert_input(batch))
+    return module.trainer.strategy.batch_to_device(batch)
 
 
 def redraw_resumed_epoch(trainer: Trainer) -> None:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from lightning_robust._checks import indices_in_range, number, one_of, whole_number
+from lightning_robust._labels import check_logits, hard_labels
 from lightning_robust._passes import seed_generators
 from lightning_robust.attacks._isolation import Network, at_least_fp32, isolated, ordinary
-from lightning_robust.attacks._objectives import hard_labels, is_right
+from lightning_robust.attacks._objectives import is_right
 
 # Resizing or mixing images can overshoot a bound by a rounding error.
 _BOUNDS_TOLERANCE = 1e-6
@@ -115,7 +116,7 @@ class Attack:
             clean, labels = at_least_fp32(ordinary(inputs)), hard_labels(ordinary(target))
             with torch.no_grad():
                 logits = model(clean.clone())
-            check_logits(logits, labels)
+            check_scores(logits, labels)
             labels = labels.long()
             correct = is_right(logits, labels)
             adversarial, robust, masked = clean.clone(), correct.clone(), torch.zeros_like(correct)
@@ -171,11 +172,10 @@ class Attack:
             )
 
 
-def check_logits(logits: Tensor, target: Tensor) -> None:
-    """Waits for the device."""
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-        got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise ValueError(f"The model returned {got}. An attack needs one logit per class, (batch, classes).")
+def check_scores(logits: Tensor, target: Tensor) -> None:
+    """Refuse anything but logits with a label for each row. Waits for the device."""
+    if check_logits(logits) is not logits:
+        raise ValueError(f"The model returned a {type(logits).__name__}. Attack a model that returns its logits.")
     is_soft = target.is_floating_point()
     if target.shape != (logits.shape if is_soft else logits.shape[:1]):
         raise ValueError(

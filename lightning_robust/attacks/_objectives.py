@@ -4,14 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-
-def hard_labels(target: Tensor) -> Tensor:
-    return target if target.ndim == 1 else target.argmax(1)
+from lightning_robust._labels import hard_labels, predicted_labels
 
 
 def is_right(logits: Tensor, labels: Tensor) -> Tensor:
-    # argmax picks a NaN, which must not pass for a right answer.
-    return (logits.argmax(1) == labels) & ~logits.isnan().any(1)
+    return predicted_labels(logits) == labels
 
 
 def margin(logits: Tensor, target: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust.attacks._ball import Ball
-from lightning_robust.attacks._base import Attack, Findings, check_logits
+from lightning_robust.attacks._base import Attack, Findings, check_scores
 from lightning_robust.attacks._isolation import Network, at_least_fp32, isolated, ordinary
 from lightning_robust.attacks._objectives import is_right, log_odds_of_error, margin, soft_margin
 
@@ -79,7 +79,7 @@ class PGD(Attack):
         def objective(logits: Tensor) -> Tensor:
             nonlocal is_checked, target
             if not is_checked:
-                check_logits(logits, target)
+                check_scores(logits, target)
                 is_checked, target = True, target if target.ndim == 2 else target.long()
             return margin(logits, target) if self.loss == "margin" else soft_margin(logits, target)
 

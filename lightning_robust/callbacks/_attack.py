@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from lightning_robust._checks import one_of, whole_number
+from lightning_robust._labels import hard_labels
 from lightning_robust.attacks import PGD, Attack
-from lightning_robust.attacks._objectives import hard_labels
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._evaluation import EvaluationCallback, current_evaluation
-from lightning_robust.callbacks._records import Columns, _by_name
+from lightning_robust.callbacks._records import Columns
+from lightning_robust.evaluation import AttackProbe, Predictor, named_loaders
 from lightning_robust.facts import DataFacts
 from lightning_robust.losses._counts import read_counts
 from lightning_robust.metrics._robust import balanced_robust_accuracy, tail_robust_accuracy
@@ -124,7 +125,7 @@ class AttackEvaluation(EvaluationCallback):
         keys = [key if self.name is None else f"{self.name}_{key}" for key in _KEYS]
         if not columns:
             return dict.fromkeys(keys, torch.nan)
-        robust, target = columns["robust"], columns["target"]
+        robust, target = columns["robust"][:, 0], columns["target"]
         if stage == "test" and module.trainer.is_global_zero:
             _log.info(
                 f"Attacked {len(target)} samples with {', '.join(self.attacks_used)} at {self.attack.norm} budget "
@@ -139,17 +140,18 @@ class AttackEvaluation(EvaluationCallback):
         return dict(zip(keys, figures, strict=True))
 
     def _attack(self, module: LightningModule, parts: Sequence[Batch]) -> Columns:
-        target = torch.cat([hard_labels(part.target) for part in parts])
+        target = torch.cat([part.target for part in parts])
         if len(target) == 0:
             return {}
-        result = self.attack.evaluate(module, torch.cat([part.inputs for part in parts]), target, seed=self.seed)
-        self.attacks_used = result.attacks
-        return {"robust": result.robust, "masked": result.masked, "target": target}
+        probe, batch = AttackProbe([self.attack], self.seed), Batch(torch.cat([part.inputs for part in parts]), target)
+        columns = probe.measure(Predictor(module), batch, torch.arange(len(target)))
+        self.attacks_used = probe.names
+        return {**columns, "target": hard_labels(target)}
 
     def _subset(self, trainer: Trainer, size: int) -> Tensor:
         """Random positions, since a dataset may be sorted by class; the first ones if its length is unknown."""
         if self._loader_index not in self._subsets:
-            loader = list(_by_name(current_evaluation(trainer)[1]).values())[self._loader_index]
+            loader = list(named_loaders(current_evaluation(trainer)[1]).values())[self._loader_index]
             total = _count_samples(loader) or size
             order = torch.randperm(total, generator=torch.Generator().manual_seed(self.seed))
             self._subsets[self._loader_index] = order[:size]

@@ -1,24 +1,23 @@
-"""Reading the training set once, in order, as the clean reference of Δp."""
+"""Reading the training set once, in order, as the reference for held-out scores."""
 
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import Dataset
 
 from lightning_robust._distributed import rank, world_size
-from lightning_robust.batch import Batch, unpack_batch
+from lightning_robust._lightning import through_transfer_hooks
+from lightning_robust._passes import forked_rng
+from lightning_robust.batch import Batch
+from lightning_robust.callbacks._evaluation import predictor_of, unpack_for
+from lightning_robust.evaluation import CleanProbe, LoaderView, Tally
+from lightning_robust.tasks._base import Columns
 
 
 def indexed_samples(loader: Any, purpose: str) -> Dataset:
     """What `loader` draws from, each sample once and in a fixed order."""
-    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or not loader.batch_sampler:
-        raise ValueError(f"{purpose} needs one DataLoader that batches a dataset with a length. Provide one.")
-    rows = getattr(loader.sampler, "indices", None)
-    return loader.dataset if rows is None else Subset(loader.dataset, rows)
+    return LoaderView(loader).samples(purpose)
 
 
 def set_up_training_set(data: Any, stage: str) -> None:
@@ -30,23 +29,26 @@ def set_up_training_set(data: Any, stage: str) -> None:
         data.setup(stage=stage)
 
 
-def training_batches(module: LightningModule) -> Iterator[tuple[Batch, Tensor]]:
-    """This rank's share of the training set on the module's device, and its positions. No sample comes twice."""
+def measure_training_set(module: LightningModule, probe: CleanProbe) -> Columns:
+    """What `probe` finds on every training sample, with the groups if there are any. All ranks must call this."""
     trainer: Any = module.trainer
     data = trainer.datamodule
     if data is not None:
         loader = _training_loader(data)
     elif (loader := trainer.train_dataloader) is None:
         raise ValueError("`reference='train'` needs the training set. Pass a DataModule, or use `reference='test'`.")
-    samples: Any = indexed_samples(loader, "`reference='train'`")
-    rows, size = torch.arange(len(samples))[rank() :: world_size()], loader.batch_size or 64
-    share = DataLoader(
-        Subset(samples, rows.tolist()), size, collate_fn=loader.collate_fn, num_workers=loader.num_workers
-    )
-    owner = data if is_overridden("on_before_batch_transfer", data) else module
-    for batch, positions in zip(share, rows.split(size), strict=False):
-        batch = owner.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
-        yield getattr(module, "unpack_batch", unpack_batch)(trainer.strategy.batch_to_device(batch)), positions
+    view, tally = LoaderView(loader), Tally()
+    view.samples("`reference='train'`")
+    with forked_rng(module.device):
+        for batch, positions in view.shard(rank(), world_size()).batches(partial(prepare_batch, module)):
+            groups = {} if batch.group is None else {"group": batch.group}
+            tally.add({**probe.measure(predictor_of(module), batch, positions), **groups, "position": positions})
+    return tally.gather()
+
+
+def prepare_batch(module: LightningModule, batch: Any) -> Batch:
+    """A batch read outside the loop, as the running step would get it."""
+    return unpack_for(module, through_transfer_hooks(module, batch))
 
 
 def _training_loader(data: Any) -> Any:

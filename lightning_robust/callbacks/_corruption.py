@@ -13,17 +13,20 @@ from torch import Tensor
 
 from lightning_robust._checks import indices_in_range, number, one_of, whole_number
 from lightning_robust._files import printable
-from lightning_robust._passes import forked_rng
-from lightning_robust.batch import Batch, unpack_batch
-from lightning_robust.callbacks._clean_reference import set_up_training_set, training_batches
+from lightning_robust._labels import hard_labels
+from lightning_robust.batch import Batch
+from lightning_robust.callbacks._clean_reference import measure_training_set, set_up_training_set
 from lightning_robust.callbacks._corruption_report import CorruptionReport
-from lightning_robust.callbacks._evaluation import EvaluationCallback
-from lightning_robust.callbacks._records import Columns, Records
+from lightning_robust.callbacks._evaluation import EvaluationCallback, predictor_of
+from lightning_robust.callbacks._records import Columns
 from lightning_robust.corruptions._corrupt import Preset, check_images
 from lightning_robust.corruptions._suite import DEFAULT_CORRUPTIONS, Suite
+from lightning_robust.evaluation import CleanProbe, CorruptionProbe
 from lightning_robust.metrics._degradation import MOST_RESAMPLES, disparity_intervals, mean_corruption_error
 from lightning_robust.metrics._group_scores import BASE_METRICS, BaseMetric, Outcomes, group_scores, outcome_values
 from lightning_robust.metrics._tally import nanmin
+from lightning_robust.protocols import is_private
+from lightning_robust.tasks import Task
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
 _MOST_UNNAMED_GROUPS = 10_000
@@ -91,7 +94,7 @@ class CorruptionEvaluation(EvaluationCallback):
                 f"{type(pl_module).__name__} has no `forward`, which CorruptionEvaluation calls on corrupted images. "
                 "Define one that maps pixels to logits."
             )
-        if self.reference == "train" and getattr(pl_module, "_private", False):
+        if self.reference == "train" and is_private(pl_module):
             raise ValueError("`reference='train'` would release scores of the private records. Use `reference='test'`.")
         for other in trainer.callbacks:  # type: ignore[attr-defined]
             if other is not self and isinstance(other, CorruptionEvaluation) and other._prefix == self._prefix:
@@ -106,7 +109,7 @@ class CorruptionEvaluation(EvaluationCallback):
     ) -> None:
         # Also where only the test is scored, normalised images should not come to light after all the training.
         if batch_idx == dataloader_idx == 0:
-            check_images(getattr(pl_module, "unpack_batch", unpack_batch)(batch).inputs)
+            check_images(self.unpack(pl_module, batch).inputs)
 
     def runs_in(self, trainer: Trainer, stage: str, dataloader_idx: int) -> bool:
         if self._suite.is_released and stage != "test":
@@ -116,21 +119,16 @@ class CorruptionEvaluation(EvaluationCallback):
     def measure(self, module: LightningModule, batch: Batch, positions: Tensor, stage: str) -> Columns:
         check_images(batch.inputs)
         self._origin = self._suite.origin(batch.inputs.shape)
-        columns = self._clean_columns(module, batch)
-        hits, outcomes = [], []
-        for name in self._suite.corruptions:
-            for level in self._suite.levels:
-                logits = _logits(module, self._suite.images(batch, positions, name, level))
-                hits.append(outcome_values(logits, columns["target"], "accuracy"))
-                outcomes.append(
-                    outcome_values(logits, columns["target"], "auroc") if self.metric == "auroc" else hits[-1]
-                )
-        return {**columns, "hits": torch.stack(hits, 1), "corrupted": torch.stack(outcomes, 1), "position": positions}
+        predictor = predictor_of(module)
+        clean = CleanProbe(self._score).measure(predictor, batch, positions)
+        corrupted = CorruptionProbe(self._suite, self._score).measure(predictor, batch, positions)
+        groups = {} if batch.group is None else {"group": batch.group}
+        return {**clean, **groups, "hits": corrupted["hit"], "corrupted": corrupted["outcome"], "position": positions}
 
     def summarise(self, module: LightningModule, columns: Columns, stage: str) -> Mapping[str, Tensor | float]:
-        columns, trainer = _in_order(columns), module.trainer
+        trainer = module.trainer
         uses_training_set = self.reference == "train" and not trainer.sanity_checking
-        reference = self._measure_training_set(module) if uses_training_set else columns
+        reference = measure_training_set(module, CleanProbe(self._score)) if uses_training_set else columns
         names = self._names_of(columns, reference, is_whole=not trainer.sanity_checking)
         is_final = trainer.state.fn != "fit"
         report = self.reports[stage] = self._report(columns, reference, names, with_intervals=is_final)
@@ -161,19 +159,10 @@ class CorruptionEvaluation(EvaluationCallback):
         self._group_names = [str(name) for name in names]
         self._suite.name_groups(self._group_names)
 
-    def _clean_columns(self, module: LightningModule, batch: Batch) -> Columns:
-        target = batch.target if batch.target.ndim == 1 else batch.target.argmax(1)
-        logits = _logits(module, batch.inputs)
-        indices_in_range("label", target, logits.shape[1])
-        groups = {} if batch.group is None else {"group": batch.group}
-        return {"clean": outcome_values(logits, target, self.metric)[:, None], "target": target, **groups}
-
-    def _measure_training_set(self, module: LightningModule) -> Columns:
-        records = Records()
-        with forked_rng(module.device):
-            for batch, positions in training_batches(module):
-                records.add(0, {**self._clean_columns(module, batch), "position": positions})
-        return _in_order(records.gather()[0])
+    def _score(self, task: Task, logits: Tensor, target: Tensor) -> Columns:
+        target = hard_labels(target)
+        hit, outcome = (outcome_values(logits, target, metric) for metric in ("accuracy", self.metric))
+        return {"hit": hit, "outcome": outcome, "target": target}
 
     def _names_of(self, columns: Columns, reference: Columns, *, is_whole: bool) -> list[str]:
         if "group" not in columns:
@@ -194,7 +183,7 @@ class CorruptionEvaluation(EvaluationCallback):
     def _report(
         self, columns: Columns, reference: Columns, names: list[str], *, with_intervals: bool
     ) -> CorruptionReport:
-        clean, corrupted = _outcomes(reference, "clean"), _outcomes(columns, "corrupted")
+        clean, corrupted = _outcomes(reference, "outcome"), _outcomes(columns, "corrupted")
         if "group" not in columns:
             clean = clean._replace(groups=torch.zeros_like(clean.groups))
         count, grid = len(names), (len(self._suite.corruptions), len(self._suite.levels))
@@ -219,24 +208,9 @@ class CorruptionEvaluation(EvaluationCallback):
         )
 
 
-def _logits(module: LightningModule, images: Tensor) -> Tensor:
-    with module.trainer.precision_plugin.forward_context():
-        output = module(images)
-    logits = getattr(output, "logits", output)
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-        got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise ValueError(f"`forward` returned {got}. Return one logit per class, (batch, classes), also for two.")
-    return logits
-
-
-def _in_order(columns: Columns) -> Columns:
-    """In the dataset's order, the bootstrap draws the same resamples on any number of ranks."""
-    order = columns["position"].argsort()
-    return {name: values[order] for name, values in columns.items()}
-
-
 def _outcomes(columns: Columns, name: str) -> Outcomes:
-    return Outcomes(columns[name], columns["target"], columns.get("group", torch.zeros_like(columns["target"])))
+    values = columns[name] if columns[name].ndim == 3 else columns[name][:, None]
+    return Outcomes(values, columns["target"], columns.get("group", torch.zeros_like(columns["target"])))
 
 
 def _baseline_errors(errors: Mapping[str, float], corruptions: Sequence[str]) -> list[float]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_robust._passes import forked_rng
 from lightning_robust.batch import Batch, unpack_batch
 from lightning_robust.callbacks._records import Columns, Records, log_key
+from lightning_robust.evaluation import Predictor
 
 
 class EvaluationCallback(Callback):
@@ -30,6 +31,10 @@ class EvaluationCallback(Callback):
         """Whether to evaluate this dataloader. Must give the same answer on all ranks."""
         return True
 
+    def unpack(self, module: LightningModule, batch: Any) -> Batch:
+        """A dataloader's batch as `module` reads it."""
+        return unpack_for(module, batch)
+
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._records = Records()
 
@@ -47,7 +52,7 @@ class EvaluationCallback(Callback):
         stage, loaders = current_evaluation(trainer)
         if not self.runs_in(trainer, stage, dataloader_idx):
             return
-        unpacked: Batch = getattr(pl_module, "unpack_batch", unpack_batch)(batch)
+        unpacked = self.unpack(pl_module, batch)
         positions = self._records.positions(loaders, dataloader_idx, len(unpacked.target))
         if len(positions):
             with forked_rng(pl_module.device):
@@ -63,6 +68,16 @@ class EvaluationCallback(Callback):
         self._records = Records()
 
     on_test_epoch_end = on_validation_epoch_end
+
+
+def unpack_for(module: LightningModule, batch: Any) -> Batch:
+    """Read `batch` with the module's own `unpack_batch` if it has one."""
+    return getattr(module, "unpack_batch", unpack_batch)(batch)
+
+
+def predictor_of(module: LightningModule) -> Predictor:
+    """`module` at its Trainer's precision, which hooks do not get by themselves."""
+    return Predictor(module, precision=module.trainer.precision_plugin.forward_context)
 
 
 def current_evaluation(trainer: Trainer) -> tuple[str, Any]:

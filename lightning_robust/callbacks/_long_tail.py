@@ -8,16 +8,17 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_robust._checks import number
-from lightning_robust._distributed import sum_over_ranks
-from lightning_robust._passes import forked_rng
 from lightning_robust.batch import Batch
-from lightning_robust.callbacks._clean_reference import training_batches
-from lightning_robust.callbacks._evaluation import EvaluationCallback
+from lightning_robust.callbacks._clean_reference import measure_training_set
+from lightning_robust.callbacks._evaluation import EvaluationCallback, predictor_of
 from lightning_robust.callbacks._records import Columns
+from lightning_robust.evaluation import CleanProbe
 from lightning_robust.losses._counts import read_counts
 from lightning_robust.metrics._accuracy import worst_class_accuracy
 from lightning_robust.metrics._long_tail import gap_of_worst, shot_accuracy, weighted_confusion_norm
 from lightning_robust.metrics._tally import nanmin, rates, tally
+from lightning_robust.protocols import is_private
+from lightning_robust.tasks import Task
 
 _THIRDS = {"many": "head", "medium": "middle", "few": "tail"}
 
@@ -47,7 +48,7 @@ class LongTailEvaluation(EvaluationCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not self.train_gap:
             return
-        if getattr(pl_module, "_private", False):
+        if is_private(pl_module):
             raise ValueError("`train_gap` would release a score of the private records. Turn it off.")
         if stage == "test" and getattr(trainer, "datamodule", None) is None and trainer.train_dataloader is None:
             raise ValueError("`train_gap` needs the training set. Pass a DataModule to `test`, or turn it off.")
@@ -57,7 +58,7 @@ class LongTailEvaluation(EvaluationCallback):
         self._counts(pl_module)
 
     def measure(self, module: LightningModule, batch: Batch, positions: Tensor, stage: str) -> Columns:
-        return _labels(module, batch, len(self._counts(module)))
+        return _probe(len(self._counts(module))).measure(predictor_of(module), batch, positions)
 
     def summarise(self, module: LightningModule, columns: Columns, stage: str) -> Mapping[str, Tensor | float]:
         preds, target, counts = columns["preds"], columns["target"], self._counts(module)
@@ -73,15 +74,18 @@ class LongTailEvaluation(EvaluationCallback):
             else weighted_confusion_norm(preds, target, counts, frequency_offset=self.frequency_offset)
         )
         if self.train_gap and stage == "test":
-            tested = tally(preds, target, target, len(counts), "label")
-            gap = gap_of_worst(tested, _training_tally(module, len(counts)))
+            tested, trained = (
+                tally(own["preds"], own["target"], own["target"], len(counts), "label")
+                for own in (columns, measure_training_set(module, _probe(len(counts))))
+            )
+            gap = gap_of_worst(tested, trained)
             figures.update(worst_class_train_accuracy=nanmin(rates(tested)) + gap, worst_class_gap=gap)
         return figures
 
     def _counts(self, module: Any) -> Tensor:
         if self.class_counts is not None:
             return self.class_counts
-        if getattr(module, "_private", False):
+        if is_private(module):
             raise ValueError("Class counts are private. Give LongTailEvaluation public ones, as `class_counts=`.")
         facts, declared = getattr(module, "facts", None), getattr(module.trainer.datamodule, "class_counts", None)
         if facts is not None and ("class_counts" in facts.known() or module.trainer.state.fn == "fit"):
@@ -94,22 +98,13 @@ class LongTailEvaluation(EvaluationCallback):
         return read_counts(declared).cpu()
 
 
-def _labels(module: LightningModule, batch: Batch, num_classes: int) -> Columns:
-    """Predicted and true labels. A NaN output predicts −1, which is never right."""
-    logits = module(batch.inputs)
-    if logits.shape[1:] != (num_classes,):
-        raise ValueError(
-            f"LongTailEvaluation has counts for {num_classes} classes, but the module returned shape "
-            f"{tuple(logits.shape)}. Its forward must return one logit for each entry of `class_counts`."
-        )
-    target = batch.target if batch.target.ndim == 1 else batch.target.argmax(1)
-    return {"preds": logits.argmax(1).masked_fill(logits.isnan().any(1), -1), "target": target}
+def _probe(num_classes: int) -> CleanProbe:
+    def score(task: Task, logits: Tensor, target: Tensor) -> Columns:
+        if logits.shape[1:] != (num_classes,):
+            raise ValueError(
+                f"LongTailEvaluation has counts for {num_classes} classes, but the module returned shape "
+                f"{tuple(logits.shape)}. Its forward must return one logit for each entry of `class_counts`."
+            )
+        return task.scores(logits, target)
 
-
-def _training_tally(module: LightningModule, num_classes: int) -> Tensor:
-    counts = torch.zeros(2, num_classes, dtype=torch.long, device=module.device)
-    with forked_rng(module.device):
-        for batch, _ in training_batches(module):
-            labels = _labels(module, batch, num_classes)
-            counts += tally(labels["preds"], labels["target"], labels["target"], num_classes, "label")
-    return sum_over_ranks(counts).cpu()
+    return CleanProbe(score)

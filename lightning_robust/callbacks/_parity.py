@@ -7,10 +7,10 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from lightning_robust.batch import Batch
-from lightning_robust.callbacks._evaluation import EvaluationCallback
+from lightning_robust.callbacks._evaluation import EvaluationCallback, predictor_of
 from lightning_robust.callbacks._records import Columns
+from lightning_robust.evaluation import CleanProbe
 from lightning_robust.metrics._parity import accuracy_parity, demographic_parity, equalised_odds
-from lightning_robust.metrics._tally import predicted_labels
 
 
 class ParityEvaluation(EvaluationCallback):
@@ -21,14 +21,9 @@ class ParityEvaluation(EvaluationCallback):
     """
 
     def measure(self, module: LightningModule, batch: Batch, positions: Tensor, stage: str) -> Columns:
-        target = predicted_labels(batch.target)
         if batch.group is None:
-            return {"target": target}
-        # Hooks run outside autocast, and the gaps should describe the predictions that the accuracy does.
-        with module.trainer.precision_plugin.forward_context():
-            logits = module(batch.inputs)
-        preds = predicted_labels(logits).masked_fill(logits.reshape(len(logits), -1).isnan().any(1), -1)
-        return {"preds": preds, "target": target, "group": batch.group}
+            return {}
+        return {**CleanProbe().measure(predictor_of(module), batch, positions), "group": batch.group}
 
     def summarise(self, module: LightningModule, columns: Columns, stage: str) -> Mapping[str, Tensor | float]:
         if "group" not in columns or columns["preds"].min() < 0:

@@ -1,7 +1,7 @@
 """Per-sample outcomes of an evaluation loop, without the samples that a DistributedSampler repeats."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from lightning_robust._distributed import gather_objects
-
-Columns = dict[str, Tensor]
+from lightning_robust.evaluation import Tally, named_loaders
+from lightning_robust.evaluation._tally import merge
+from lightning_robust.tasks._base import Columns
 
 
 class Records:
@@ -21,7 +22,7 @@ class Records:
 
     def __init__(self) -> None:
         self._seen: dict[int, int] = defaultdict(int)
-        self._columns: dict[int, dict[str, list[Tensor]]] = {}
+        self._tallies: dict[int, Tally] = defaultdict(Tally)
 
     def positions(self, loaders: Any, loader_index: int, size: int) -> Tensor:
         """Where the next `size` samples stand in the whole dataloader, over all ranks.
@@ -31,7 +32,7 @@ class Records:
         start = self._seen[loader_index]
         self._seen[loader_index] += size
         local = torch.arange(start, start + size)
-        sampler = _distributed_sampler(list(_by_name(loaders).values())[loader_index])
+        sampler = _distributed_sampler(list(named_loaders(loaders).values())[loader_index])
         if sampler is None:
             return local
         positions = local * sampler.num_replicas + sampler.rank
@@ -39,39 +40,21 @@ class Records:
 
     def add(self, loader_index: int, columns: Mapping[str, Tensor]) -> None:
         """Keep `columns`, whose first axis runs over the samples of one batch."""
-        kept = self._columns.setdefault(loader_index, {})
-        for name, values in columns.items():
-            kept.setdefault(name, []).append(values.detach())
+        self._tallies[loader_index].add(columns)
 
     def gather(self) -> dict[int, Columns]:
         """Every rank's columns on the CPU, by dataloader. All ranks must call this."""
-        local = {
-            index: {name: torch.cat(parts).cpu() for name, parts in columns.items()}
-            for index, columns in self._columns.items()
-        }
-        joined = Records()
-        for from_rank in gather_objects(local):
-            for index, columns in from_rank.items():
-                joined.add(index, columns)
-        return {
-            index: {name: torch.cat(parts) for name, parts in columns.items()}
-            for index, columns in sorted(joined._columns.items())
-        }
+        ranks = gather_objects({index: tally.columns() for index, tally in self._tallies.items()})
+        indices = sorted({index for own in ranks for index in own})
+        return {index: merge(own[index] for own in ranks if index in own) for index in indices}
 
 
 def log_key(stage: str, metric: str, loaders: Any, loader_index: int) -> str:
     """``val/accuracy`` for the first dataloader, ``val/shifted_accuracy`` for a further one with a name."""
     if loader_index == 0:
         return f"{stage}/{metric}"
-    name = list(_by_name(loaders))[loader_index]
+    name = list(named_loaders(loaders))[loader_index]
     return f"{stage}/{name}_{metric}" if isinstance(name, str) else f"{stage}/{metric}/dataloader_idx_{name}"
-
-
-def _by_name(loaders: Any) -> Mapping[Any, Any]:
-    if isinstance(loaders, Mapping):
-        return loaders
-    several = isinstance(loaders, Sequence) and all(hasattr(loader, "dataset") for loader in loaders)
-    return dict(enumerate(loaders if several else [loaders]))
 
 
 def _distributed_sampler(loader: Any) -> Any:

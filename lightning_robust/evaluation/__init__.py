@@ -1,5 +1,18 @@
-"""The one evaluation engine. It knows no Trainer."""
+"""The one evaluation engine: a view of a loader, probes, tallies and intervals. It knows no Trainer."""
 
+from lightning_robust.evaluation._predictor import Predictor
+from lightning_robust.evaluation._probes import AttackProbe, CleanProbe, CorruptionProbe, DriftProbe, Probe
+from lightning_robust.evaluation._tally import Tally
 from lightning_robust.evaluation._view import LoaderView, named_loaders
 
-__all__ = ["LoaderView", "named_loaders"]
+__all__ = [
+    "AttackProbe",
+    "CleanProbe",
+    "CorruptionProbe",
+    "DriftProbe",
+    "LoaderView",
+    "Predictor",
+    "Probe",
+    "Tally",
+    "named_loaders",
+]

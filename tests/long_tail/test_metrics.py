@@ -12,7 +12,7 @@ from sklearn.metrics import confusion_matrix, recall_score
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_robust import ERM, RobustModule
+from lightning_robust import DPSGD, ERM, RobustModule
 from lightning_robust.callbacks import LongTailEvaluation
 from lightning_robust.metrics import ShotAccuracy, WeightedConfusionNorm, WorstClassGap
 from lightning_robust.metrics.functional import (
@@ -172,7 +172,6 @@ def test_the_callback_says_what_it_lacks(options, message):
 
 @pytest.mark.parametrize("options", [{}, {"class_counts": COUNTS, "train_gap": True}])
 def test_the_callback_reads_nothing_private(options):
-    module = Echo()
-    module._private = True
+    module = DPSGD("linear", noise_multiplier=1.0)
     with pytest.raises(ValueError, match="private"):
-        quiet_trainer(callbacks=[LongTailEvaluation(**options)]).test(module, Guesses())
+        quiet_trainer(callbacks=[LongTailEvaluation(**options)]).fit(module, loader())
