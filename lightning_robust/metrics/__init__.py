@@ -1,7 +1,12 @@
 """torchmetrics for the worst-off class or group. `functional` holds a twin of each. Undefined is NaN."""
 
 from lightning_robust.metrics import functional
-from lightning_robust.metrics._accuracy import BalancedAccuracy, WorstClassAccuracy, WorstGroupAccuracy
+from lightning_robust.metrics._accuracy import (
+    BalancedAccuracy,
+    WorstClassAccuracy,
+    WorstGroupAccuracy,
+    WorstGroupClassAccuracy,
+)
 from lightning_robust.metrics._degradation import CorruptedDegradationDisparity, Degradation
 from lightning_robust.metrics._drift import DirectionalDrift, EmbeddingDrift, TrajectoryDeviationIndex
 from lightning_robust.metrics._geometry import OffManifoldDrift, SmallestClassAngle
@@ -28,5 +33,6 @@ __all__ = [
     "WorstClassAccuracy",
     "WorstClassGap",
     "WorstGroupAccuracy",
+    "WorstGroupClassAccuracy",
     "functional",
 ]

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_robust._checks import whole_number
+from lightning_robust._checks import indices_in_range, whole_number
 from lightning_robust.metrics._tally import TallyMetric, nanmin, rates, tally
 
 
@@ -36,6 +36,20 @@ def worst_group_accuracy(preds: Tensor, target: Tensor, groups: Tensor, num_grou
     tensor(0.5000)
     """
     return nanmin(rates(tally(preds, target, groups, num_groups, "group")))
+
+
+def worst_group_class_accuracy(
+    preds: Tensor, target: Tensor, groups: Tensor, num_groups: int, num_classes: int
+) -> Tensor:
+    """The lowest accuracy among the pairs of group and class that have samples: the "worst group" of most papers.
+
+    >>> import torch
+    >>> worst_group_class_accuracy(torch.tensor([0, 1, 1]), torch.tensor([0, 1, 0]), torch.tensor([0, 1, 1]), 2, 2)
+    tensor(0.)
+    """
+    # Only the pairs that occur are counted, since there may be far more pairs than samples.
+    occurring, cells = _cells(target, groups, num_groups, num_classes).unique(return_inverse=True)
+    return nanmin(rates(tally(preds, target, cells, len(occurring), "group")))
 
 
 class ClassTallyMetric(TallyMetric):
@@ -94,6 +108,37 @@ class WorstGroupAccuracy(TallyMetric):
 
     def compute(self) -> Tensor:
         return nanmin(rates(self.counts))
+
+
+class WorstGroupClassAccuracy(TallyMetric):
+    """The lowest accuracy among the pairs of group and class that have samples.
+
+    >>> import torch
+    >>> WorstGroupClassAccuracy(2, 2)(torch.tensor([0, 1, 1]), torch.tensor([0, 1, 0]), torch.tensor([0, 1, 1]))
+    tensor(0.)
+    """
+
+    def __init__(self, num_groups: int, num_classes: int, **kwargs: Any) -> None:
+        super().__init__(whole_number("num_groups", num_groups) * whole_number("num_classes", num_classes), **kwargs)
+        self.num_groups, self.num_classes = num_groups, num_classes
+
+    def update(self, preds: Tensor, target: Tensor, groups: Tensor) -> None:
+        cells = _cells(target, groups, self.num_groups, self.num_classes)
+        self.counts += tally(preds, target, cells, self.num_groups * self.num_classes, "group")
+
+    def compute(self) -> Tensor:
+        return nanmin(rates(self.counts))
+
+
+def _cells(target: Tensor, groups: Tensor, num_groups: int, num_classes: int) -> Tensor:
+    if groups.shape != target.shape:
+        raise ValueError(
+            f"Got labels of shape {tuple(target.shape)} and groups of shape {tuple(groups.shape)}. "
+            "Pass one of each per sample."
+        )
+    indices_in_range("label", target.long(), num_classes)
+    indices_in_range("group", groups.long(), num_groups)
+    return groups.long() * num_classes + target.long()
 
 
 def _mean_of_worst(counts: Tensor, worst: int) -> Tensor:

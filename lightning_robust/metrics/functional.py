@@ -1,6 +1,11 @@
 """The metrics as functions of one batch."""
 
-from lightning_robust.metrics._accuracy import balanced_accuracy, worst_class_accuracy, worst_group_accuracy
+from lightning_robust.metrics._accuracy import (
+    balanced_accuracy,
+    worst_class_accuracy,
+    worst_group_accuracy,
+    worst_group_class_accuracy,
+)
 from lightning_robust.metrics._degradation import (
     corrupted_degradation_disparity,
     degradation_by_group,
@@ -34,4 +39,5 @@ __all__ = [
     "worst_class_accuracy",
     "worst_class_gap",
     "worst_group_accuracy",
+    "worst_group_class_accuracy",
 ]

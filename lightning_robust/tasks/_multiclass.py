@@ -9,7 +9,12 @@ from torch.nn import functional as F
 
 from lightning_robust._checks import indices_in_range
 from lightning_robust._labels import check_logits, hard_labels, predicted_labels
-from lightning_robust.metrics.functional import balanced_accuracy, worst_class_accuracy, worst_group_accuracy
+from lightning_robust.metrics.functional import (
+    balanced_accuracy,
+    worst_class_accuracy,
+    worst_group_accuracy,
+    worst_group_class_accuracy,
+)
 from lightning_robust.tasks._base import Columns, Task
 
 
@@ -40,13 +45,19 @@ class Multiclass(Task):
     def summarise(self, columns: Columns) -> Mapping[str, Tensor | float]:
         preds, target, groups = columns["preds"], columns["target"], columns.get("group")
         num_classes = int(target.max()) + 1
+        num_groups = 0 if groups is None else int(groups.max()) + 1
         return {
             "loss": columns["loss"].mean(),
             "accuracy": (preds == target).float().mean(),
             "balanced_accuracy": balanced_accuracy(preds, target, num_classes),
             "worst_class_accuracy": worst_class_accuracy(preds, target, num_classes),
             "worst_group_accuracy": (
-                torch.nan if groups is None else worst_group_accuracy(preds, target, groups, int(groups.max()) + 1)
+                torch.nan if groups is None else worst_group_accuracy(preds, target, groups, num_groups)
+            ),
+            "worst_group_class_accuracy": (
+                torch.nan
+                if groups is None
+                else worst_group_class_accuracy(preds, target, groups, num_groups, num_classes)
             ),
         }
 

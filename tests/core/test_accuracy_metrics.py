@@ -6,7 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import recall_score
 
-from lightning_robust.metrics import BalancedAccuracy, WorstClassAccuracy, WorstGroupAccuracy, functional
+from lightning_robust.metrics import (
+    BalancedAccuracy,
+    WorstClassAccuracy,
+    WorstGroupAccuracy,
+    WorstGroupClassAccuracy,
+    functional,
+)
 from tests.support import run_on_ranks
 
 samples = st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4), st.integers(0, 2)), min_size=1, max_size=30)
@@ -70,3 +76,17 @@ def test_nan_scores_are_wrong_and_bad_labels_are_refused():
         functional.balanced_accuracy(torch.tensor([0]), torch.tensor([4]), 4)
     with pytest.raises(ValueError, match="neither labels nor scores"):
         functional.balanced_accuracy(torch.tensor([0.7]), torch.tensor([1]), 2)
+
+
+@given(samples, st.integers(1, 30))
+def test_the_worst_pair_of_group_and_class_is_the_worst_recall_within_a_group(rows, batch_size):
+    preds, target, groups = columns = torch.tensor(rows).T
+    recalls = [
+        recall_score(target[own], preds[own], labels=target[own].unique(), average=None).min()
+        for own in (groups == group for group in groups.unique())
+    ]
+    metric = WorstGroupClassAccuracy(3, 5)
+    for batch in columns.split(batch_size, dim=1):
+        metric.update(*batch)
+    found = metric.compute().item(), functional.worst_group_class_accuracy(*columns, 3, 5).item()
+    assert found == pytest.approx([min(recalls)] * 2)
