@@ -1,7 +1,7 @@
 """The only places where the shared loop reaches for private parts of Lightning. Each is pinned by a test."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -40,7 +40,7 @@ def restore_nested_hyperparameters(inner: Any) -> None:
 def through_transfer_hooks(module: LightningModule, batch: Any) -> Any:
     """`batch` as Lightning would hand it to a step."""
     batch = module._on_before_batch_transfer(module.trainer.precision_plugin.convert_input(batch))
-    return module.trainer.strategy.batch_to_device(batch)
+    return module.trainer.strategy.batch_to_device(batch, module.device)
 
 
 def redraw_resumed_epoch(trainer: Trainer) -> None:
@@ -91,3 +91,20 @@ class _AveragedNetwork(AveragedModel):
             super().update_parameters(model.model)
         finally:
             self.module = whole
+
+
+def observe_delivered_batches(cls: Any, observe: Callable[[Any, Any], None]) -> None:
+    """Call ``observe(module, batch)`` between the last transfer hook and the callbacks, where no public hook runs."""
+
+    def handler(module: Any, *args: Any, **kwargs: Any) -> Any:
+        batch = super(cls, module)._apply_batch_transfer_handler(*args, **kwargs)
+        observe(module, batch)
+        return batch
+
+    cls._apply_batch_transfer_handler = handler
+
+
+def replace_training_data(trainer: Trainer, loader: Any) -> None:
+    """Make the fit iterate over `loader`. Every `fit` sets both attributes anew, so nothing needs undoing."""
+    loader_source(trainer, "fit").instance = loader
+    trainer.fit_loop._combined_loader = None

@@ -8,11 +8,12 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
+from lightning_robust._lightning import through_transfer_hooks
 from lightning_robust._passes import forked_rng
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._clean_reference import indexed_samples
 from lightning_robust.methods._discovery import Discovery
-from lightning_robust.methods._side_data import has_transfer_hooks, through_transfer_hooks
+from lightning_robust.methods._side_data import has_transfer_hooks
 
 
 class BalancedDraws:

@@ -20,19 +20,29 @@ class Allowance(NamedTuple):
     steps: float
 
 
-def steps_left(trainer: Trainer, *, same_epochs: bool) -> float:
-    """The optimizer steps that this fit will still take. `same_epochs`: earlier epochs had as many as those to come."""
-    total = trainer.estimated_stepping_batches
-    if same_epochs or trainer.max_epochs in (None, -1):
-        return max(1, total - trainer.global_step)
-    epochs = trainer.max_epochs - trainer.current_epoch  # type: ignore[operator]
-    return max(
-        1,
-        min(
-            epochs * _steps_per_epoch(trainer),
-            trainer.max_steps - trainer.global_step if trainer.max_steps != -1 else math.inf,
-        ),
-    )
+class RunPlan(NamedTuple):
+    """What a fit will do. `steps` is the most that it will take, and infinite if nothing ends it."""
+
+    sample_rate: float
+    noise_multiplier: float
+    steps: float
+    delta: float
+
+
+def steps_left(trainer: Trainer, per_epoch: int, *, same_epochs: bool) -> float:
+    """The optimizer steps that a fit will still take. `same_epochs`: earlier epochs had as many as those to come."""
+    left = math.inf if trainer.max_steps == -1 else trainer.max_steps - trainer.global_step
+    if trainer.max_epochs is None or trainer.max_epochs == -1:
+        return max(1, left)
+    taken = trainer.global_step if same_epochs else trainer.current_epoch * per_epoch
+    return max(1, min(left, trainer.max_epochs * per_epoch - taken))
+
+
+def steps_per_epoch(trainer: Trainer, batches: int) -> int:
+    """The optimizer steps in an epoch over a loader of so many `batches`."""
+    limit = trainer.limit_train_batches
+    used = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+    return math.ceil(used / trainer.accumulate_grad_batches)
 
 
 def allowance(
@@ -66,18 +76,14 @@ def allowance(
     return Allowance(noise_for(target, history, sample_rate, int(steps), delta), steps)
 
 
-def refuse_minimum_beyond(trainer: Trainer, steps: float) -> None:
+def refuse_minimum_beyond(trainer: Trainer, per_epoch: int, steps: float) -> None:
     """Lightning ignores a request to stop before `min_steps` and `min_epochs`."""
     needed = max(
         (trainer.min_steps or 0) - trainer.global_step,
-        ((trainer.min_epochs or 0) - trainer.current_epoch) * _steps_per_epoch(trainer),
+        ((trainer.min_epochs or 0) - trainer.current_epoch) * per_epoch,
     )
     if needed > steps:
         raise ValueError(
             f"The privacy budget allows {steps:.0f} more steps, fewer than `min_steps` or `min_epochs` demand. "
             "Lower those, or raise `target_epsilon`."
         )
-
-
-def _steps_per_epoch(trainer: Trainer) -> int:
-    return math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)

@@ -1,17 +1,19 @@
 """Deep CORAL (Sun and Saenko, 2016)."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
+from lightning_robust._lightning import through_transfer_hooks
 from lightning_robust._passes import frozen_statistics
 from lightning_robust.batch import Batch, unpack_inputs
-from lightning_robust.methods._discovery import _is_indexed
-from lightning_robust.methods._side_data import sampled_rows, through_transfer_hooks
+from lightning_robust.evaluation import LoaderView
+from lightning_robust.facts import DataFacts
 from lightning_robust.methods.base import RobustModule
-from lightning_robust.penalties._base import Step
+from lightning_robust.penalties._base import Penalty, Step
 from lightning_robust.penalties._domains import CoralPenalty, trained_features
 
 
@@ -31,44 +33,51 @@ class CORAL(RobustModule):
         self, model: str | nn.Module = "auto", *, weight: float = 1.0, match_means: bool = False, **kwargs: Any
     ) -> None:
         super().__init__(model, **kwargs)
-        self.alignment = CoralPenalty(weight, match_means=match_means)
-        self._second_domain: DataLoader | None = None
+        self.alignment = _Alignment(weight, match_means=match_means)
+
+    def own_penalties(self) -> Sequence[Penalty]:
+        return (self.alignment,)
 
     def training_loss(self, batch: Batch) -> Tensor:
-        with self.alignment.watch(self.model) as head_inputs:
-
-            def aligned_loss(logits: Tensor, batch: Batch) -> Tensor:
-                loss = self.task_loss(logits, batch)
-                if self._second_domain is None:
-                    seen = {"model": self.model, "logits": logits, "task_loss": loss, **batch._asdict()}
-                    return loss + self.alignment.penalize(Step(**seen, watched=head_inputs))
-                shifted = self._shifted_features(self._second_domain, len(logits))
-                return loss + self.alignment(trained_features(head_inputs, logits), shifted)
-
-            return self.objective(self.model, batch, task_loss=aligned_loss)
+        return self.objective(self.model, batch)
 
     def on_fit_start(self) -> None:
+        self.alignment.draw_shifted = None
         loader = getattr(getattr(self.trainer, "datamodule", None), "shifted_dataloader", lambda: None)()
-        if loader is not None and not (_is_indexed(loader) and len(sampled_rows(loader)) > 1):
-            raise ValueError("`shifted_dataloader()` must return a DataLoader over at least two indexed samples.")
-        self._second_domain, self.alignment._head = loader, self.head
         if loader is None:
             try:
-                self.alignment.prepare(self.model, self.facts, head=self.head)
+                CoralPenalty.prepare(self.alignment, self.model, self.facts, head=self.head)
             except ValueError as error:
                 raise ValueError(f"CORAL found no second domain. Use ShiftedDataModule, or groups. {error}") from None
+        elif (view := LoaderView(loader)).is_indexed and (size := len(view.positions)) > 1:
+            self.alignment.draw_shifted = partial(self._shifted_inputs, view, size)
+        else:
+            raise ValueError("`shifted_dataloader()` must return a DataLoader over at least two indexed samples.")
 
     def on_fit_end(self) -> None:
-        self._second_domain = None
+        self.alignment.draw_shifted = None
 
-    def _shifted_features(self, loader: DataLoader, count: int) -> Tensor:
+    def _shifted_inputs(self, view: LoaderView, size: int, count: int) -> Tensor:
         # Drawn from the step's own random stream, so that a resumed run sees the same samples.
-        rows, dataset = sampled_rows(loader), loader.dataset
-        drawn = [int(rows[index]) for index in torch.randint(len(rows), (count,)).tolist()]
-        samples = dataset.__getitems__(drawn) if hasattr(dataset, "__getitems__") else [dataset[row] for row in drawn]
-        batch = through_transfer_hooks(self, loader.collate_fn(samples))
+        batch = through_transfer_hooks(self, view.collate(torch.randint(size, (count,))))
         is_overridden = type(self).unpack_batch is not RobustModule.unpack_batch
         inputs = self.unpack_batch(batch).inputs if is_overridden else unpack_inputs(batch)
-        with frozen_statistics(self.model), self.alignment.watch(self.model) as head_inputs:
-            logits = self.model(inputs.to(self.dtype) if inputs.is_floating_point() else inputs)
-        return trained_features(head_inputs, logits)
+        return inputs.to(self.dtype) if inputs.is_floating_point() else inputs
+
+
+class _Alignment(CoralPenalty):
+    """Aligns a batch with as many inputs from `draw_shifted`, or without that, the batch's groups with each other."""
+
+    draw_shifted: Callable[[int], Tensor] | None = None
+
+    def prepare(self, model: nn.Module, facts: DataFacts, *, head: str | None = None) -> None:
+        # Whether groups are needed shows only once any checkpoint has restored the DataModule.
+        self._head = head
+
+    def penalize(self, step: Step) -> Tensor:
+        if self.draw_shifted is None:
+            return super().penalize(step)
+        inputs = self.draw_shifted(len(step.logits))
+        with frozen_statistics(step.model), self.watch(step.model) as head_inputs:
+            logits = step.model(inputs)
+        return self(trained_features(step.watched, step.logits), trained_features(head_inputs, logits))

@@ -1,31 +1,40 @@
 """DP-SGD (Abadi et al., 2016) with bounded adaptive clipping (arXiv 2506.01396)."""
 
 import logging
+import math
 import warnings
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import torch
-import torch.distributed as dist
+from lightning.pytorch import Trainer
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust._files import write_json
+from lightning_robust._lightning import observe_delivered_batches, through_transfer_hooks
+from lightning_robust.batch import Batch
 from lightning_robust.methods._checkpoint import RECORD_KEY
-from lightning_robust.methods._private_budget import allowance, refuse_minimum_beyond, steps_left
-from lightning_robust.methods._private_data import PoissonFeed
+from lightning_robust.methods._private_budget import (
+    RunPlan,
+    allowance,
+    refuse_minimum_beyond,
+    steps_left,
+    steps_per_epoch,
+)
+from lightning_robust.methods._private_data import PoissonFeed, refuse_settings
+from lightning_robust.methods._side_data import has_transfer_hooks
 from lightning_robust.methods.base import RobustModule
-from lightning_robust.privacy import BoundedAdaptiveClipping, Clipping, replace_batch_norm
-from lightning_robust.privacy._accounting import Phase, default_delta
+from lightning_robust.privacy import BoundedAdaptiveClipping, Clipping, PrivateStep, replace_batch_norm
+from lightning_robust.privacy._accounting import Phase
 from lightning_robust.privacy._batch_norm import batch_norm_layers
-from lightning_robust.privacy._gradients import ClippedSum
-from lightning_robust.privacy._ledger import Ledger, Mechanism
-from lightning_robust.privacy._randomness import Randomness
+from lightning_robust.privacy._clipping import clipping_rule
+from lightning_robust.privacy._ledger import Ledger
+from lightning_robust.privacy._randomness import run_randomness
 from lightning_robust.privacy._statement import privacy_statement, set_aside_if_higher
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
 STATEMENT_FILE = "privacy_statement.json"
-_DRAWS, _NOISE = 0, 1
 
 
 class DPSGD(RobustModule):
@@ -79,22 +88,19 @@ class DPSGD(RobustModule):
                     f"{type(self).__name__} overrides `{name}`, which a private step never calls. Pass the loss of "
                     "each record as `criterion`."
                 )
-        if clipping is not None and not isinstance(clipping, Clipping):
-            raise TypeError(f"`clipping` is a {type(clipping).__name__}. Pass a rule such as ConstantClipping(1.0).")
         self.target_epsilon = _optional(number, "target_epsilon", target_epsilon, above=0)
         self.noise_multiplier = _optional(number, "noise_multiplier", noise_multiplier, at_least=0)
         self.target_delta = _optional(number, "target_delta", target_delta, above=0, below=1)
-        self.clipping = BoundedAdaptiveClipping() if clipping is None else clipping
+        self.clipping = clipping_rule(clipping)
         self.max_physical_batch_size = _optional(whole_number, "max_physical_batch_size", max_physical_batch_size)
         self.sample_rate = _optional(number, "sample_rate", sample_rate, above=0, at_most=1)
         self.batch_norm = one_of("batch_norm", batch_norm, ("auto", "replace", "freeze"))
-        self.insecure_seed = _optional(whole_number, "insecure_seed", insecure_seed, at_least=0)
-        if insecure_seed is not None:
-            warnings.warn("`insecure_seed` makes draws and noise reproducible: the run is not private.", stacklevel=2)
-        self._randomness = Randomness(None if insecure_seed is None else (self.insecure_seed,))
+        self.insecure_seed, self._randomness = insecure_seed, run_randomness(insecure_seed)
         self.ledger = Ledger()
         self._feed: Any = None
-        self._sum: ClippedSum | None = None
+        self._step: Any = None
+        self._steps_allowed: float = 0
+        self._budget_ends_fit, self._first_epoch = False, 0
         self._statement_path: Path | None = None
 
     @property
@@ -105,68 +111,51 @@ class DPSGD(RobustModule):
     @property
     def delta(self) -> float:
         """`target_delta`, or the default for the largest dataset that was trained on."""
-        return self._delta_for(0)
+        return self.target_delta or self.ledger.default_delta()
 
     def privacy_statement(self) -> dict[str, Any]:
         """ε, δ, how they were reached, the unit protected and what is not covered, as plain values."""
         return privacy_statement(self.ledger, self.delta, type(self.clipping).__name__)
 
+    def plan(self, trainer: Trainer, loader: DataLoader) -> RunPlan:
+        """The `sample_rate`, `noise_multiplier`, `steps` and `delta` of a fit on `loader`, without starting one.
+
+        It refuses the settings, data and budgets that the fit would. Once the module has been through a Trainer,
+        as in `validate`, it also has a network and data hooks, and checks those.
+        """
+        refuse_settings(trainer, self.model)
+        feed = PoissonFeed(trainer, loader, self._randomness, self.sample_rate)
+        plan = self._plan(trainer, feed)[0]
+        if self._trainer is not None:
+            if callable(prepare := getattr(self.criterion, "prepare", None)):
+                prepare(self.facts)
+            self._checked_step(feed, noise_multiplier=0)
+        return plan._replace(steps=0) if 0 in (trainer.max_epochs, trainer.max_steps) else plan
+
     # One step
 
-    def _apply_batch_transfer_handler(self, *args: Any, **kwargs: Any) -> Any:
-        # Lightning has no public hook between the last transfer hook and the callbacks. Unsealed batches are refused.
-        batch = super()._apply_batch_transfer_handler(*args, **kwargs)
+    def _seal(self, batch: Any) -> None:
         if self._feed is not None and self.trainer.training:
             self._feed.seal(batch)
-        return batch
 
     def training_step(self, batch: Any, batch_idx: int) -> None:
-        if self._feed is None or self._steps_allowed < 1:
+        if self._step is None or self._steps_allowed < 1:
             raise ValueError("DPSGD takes steps only inside `Trainer.fit`, and only while its budget lasts.")
-        if self._sum is None or batch_idx % self.trainer.accumulate_grad_batches == 0:
-            self._sum = ClippedSum(self.model, self.clipping, self.criterion)
-            self._feed.start_step()
+        if batch_idx % self.trainer.accumulate_grad_batches == 0:
+            self._step.discard()
         super().training_step(batch, batch_idx)
 
     def _accumulate_gradients(self, batch: Any, *, takes_step: bool) -> None:
-        assert self._sum is not None
-        if self.insecure_seed is None:
-            # Under a known seed, one more record would visibly shift the dropout masks of the others.
-            self._randomness.seed_torch(self.device)
-        self._feed.refuse_edits(batch)
-        records = self._feed.admit(self.unpack_batch(batch))
-        norms = self._sum.add(records.inputs, records.target, at_a_time=self.max_physical_batch_size)
-        if isinstance(self.clipping, BoundedAdaptiveClipping):
-            self._sum.flat[-1] += self.clipping.count(norms)
+        step = self._step
+        # A callback may have replaced any of these.
+        step.model, step.clipping, step.criterion = self.model, self.clipping, self.criterion
+        step.max_physical_batch_size = self.max_physical_batch_size
+        step.add(batch)
         if takes_step:
-            total, self._sum = self._sum, None
-            self._release(total)
-
-    @torch.no_grad()
-    def _release(self, total: ClippedSum) -> None:
-        """Turn the sum and the count into the step's gradient and the next bound. Nothing else leaves a step."""
-        mechanism, clipping = self._mechanism, self.clipping
-        gradient, count = total.flat[:-1], total.flat[-1:]
-        randomness = self._randomness.at(_NOISE, self.ledger.steps)
-        self.ledger.record(mechanism)
-        self._steps_allowed -= 1
-        # One rank adds all the noise, so that the sum has as much as on a single process.
-        if self.global_rank == 0 and (noise := mechanism.noise_multiplier):
-            if isinstance(clipping, BoundedAdaptiveClipping):
-                noise, count_noise = clipping.split_noise(noise)
-                randomness.at(0).add_noise(count, count_noise)
-            randomness.at(1).add_noise(gradient, noise * clipping.sensitivity)
-        if self.trainer.world_size > 1:
-            dist.all_reduce(total.flat)
-        # The expected size of the batch: the size that was drawn is secret.
-        total.flat /= mechanism.sample_rate * mechanism.records
-        for weight, grad in zip(total.parameters.values(), total.by_name().values(), strict=True):
-            fits = weight.is_contiguous() and weight.dtype == grad.dtype
-            weight.grad = grad if fits else torch.empty_like(weight).copy_(grad)
-        if isinstance(clipping, BoundedAdaptiveClipping):
-            clipping.update(count[0])
-        if self._steps_allowed < 1:
-            self._stop()
+            step.release()
+            self._steps_allowed -= 1
+            if self._steps_allowed < 1:
+                self._stop()
 
     # Around the steps
 
@@ -192,43 +181,34 @@ class DPSGD(RobustModule):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage == "fit":
-            self._feed = PoissonFeed(self.trainer, self._randomness.at(_DRAWS), self.sample_rate)
-            self._steps_allowed: float = 0
+            refuse_settings(self.trainer, self)
+            self._feed = PoissonFeed.install(self.trainer, self._randomness, self.sample_rate)
 
     def on_fit_start(self) -> None:
         if self.trainer.ckpt_path is not None:
             # A restored DataModule may have rebuilt its data since `setup`.
-            self._feed.take_over()
+            self._feed = PoissonFeed.install(self.trainer, self._randomness, self.sample_rate)
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        for layer in batch_norm_layers(self.model):
-            layer.eval()
-        empty, self._first_epoch = self._feed.check(self, self.unpack_batch), self.current_epoch
-        plan = ClippedSum(self.model, self.clipping, self.criterion).plan(empty.inputs, empty.target)
-        if plan.general and self.global_rank == 0:
-            _log.info(f"{len(plan.general)} parameters, such as {min(plan.general)}, take the slower per-record route.")
-        sampler, latest = self._feed.loader.sampler, next(reversed(self.ledger.entries), None)
-        if (delta := self._delta_for(sampler.records)) * sampler.records > 1:
-            warnings.warn(f"δ = {delta:g} is above 1/N, which allows whole records to leak.", stacklevel=2)
-        steps = steps_left(self.trainer, same_epochs=latest is None or latest.sample_rate == sampler.sample_rate)
-        budget = {"target": self.target_epsilon, "noise": self.noise_multiplier, "delta": delta}
-        noise, allowed = self.trainer.strategy.broadcast(allowance(self.ledger, sampler.sample_rate, steps, **budget))
-        refuse_minimum_beyond(self.trainer, allowed)
-        self._mechanism = Mechanism(sampler.sample_rate, noise, sampler.records, self.insecure_seed is None)
-        self._steps_allowed, self._budget_ends_fit, self._sum = allowed, allowed < steps, None
+        plan, self._budget_ends_fit = self.trainer.strategy.broadcast(self._plan(self.trainer, self._feed))
+        self._step = self._checked_step(self._feed, plan.noise_multiplier if plan.steps else 0)
+        self._first_epoch = self.current_epoch
+        self._steps_allowed = math.inf if self.target_epsilon is None else plan.steps
+        if (slow := self._step.slow_parameters) and self.global_rank == 0:
+            _log.info(f"{len(slow)} parameters, such as {min(slow)}, take the slower per-record route.")
         folder = self.trainer.log_dir
         if self.global_rank == 0 and folder is not None and "://" not in folder and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._statement_path = Path(folder) / STATEMENT_FILE
             if (aside := set_aside_if_higher(self._statement_path, self.epsilon)) is not None:
                 _log.warning(f"This folder holds a run that spent more ε. Its statement is now {aside}.")
-        if allowed < 1:
+        if self._steps_allowed < 1:
             self._stop()
 
     def on_train_epoch_start(self) -> None:
         if self.current_epoch != self._first_epoch:
             # A hook may start to mix records in a later epoch.
-            self._feed.check_coupling(self, self.unpack_batch)
+            self._feed.check_coupling(self._deliver, is_plain=self._delivers_plainly)
         super().on_train_epoch_start()
 
     def on_train_epoch_end(self) -> None:
@@ -241,7 +221,7 @@ class DPSGD(RobustModule):
         self._save_statement()
 
     def teardown(self, stage: str) -> None:
-        self._feed = self._sum = self._statement_path = None
+        self._feed = self._step = self._statement_path = None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -253,15 +233,48 @@ class DPSGD(RobustModule):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy must carry neither the training data nor a sum that has no noise yet.
-        return {**super().__getstate__(), "_feed": None, "_sum": None, "_statement_path": None}
+        return {**super().__getstate__(), "_feed": None, "_step": None, "_statement_path": None}
+
+    def _plan(self, trainer: Trainer, feed: PoissonFeed) -> tuple[RunPlan, bool]:
+        """The plan, and whether the budget ends the fit early."""
+        rate, latest = feed.sampler.sample_rate, next(reversed(self.ledger.entries), None)
+        delta = self.target_delta or self.ledger.default_delta(len(feed.dataset))
+        per_epoch = steps_per_epoch(trainer, len(feed))
+        steps = steps_left(trainer, per_epoch, same_epochs=latest is None or latest.sample_rate == rate)
+        budget = {"target": self.target_epsilon, "noise": self.noise_multiplier, "delta": delta}
+        noise, allowed = allowance(self.ledger, rate, steps, **budget)
+        refuse_minimum_beyond(trainer, per_epoch, allowed)
+        return RunPlan(rate, noise, min(steps, allowed), delta), allowed < steps
+
+    def _checked_step(self, feed: PoissonFeed, noise_multiplier: float) -> PrivateStep:
+        for layer in batch_norm_layers(self.model):
+            layer.eval()
+        feed.check(self.unpack_batch, self._deliver, is_plain=self._delivers_plainly)
+        return PrivateStep(
+            self.model,
+            feed,
+            noise_multiplier=noise_multiplier,
+            target_delta=self.target_delta,
+            clipping=self.clipping,
+            criterion=self.criterion,
+            unpack=self.unpack_batch,
+            ledger=self.ledger,
+        )
+
+    def _deliver(self, batch: Any) -> Batch:
+        return self.unpack_batch(through_transfer_hooks(self, batch))
+
+    @property
+    def _delivers_plainly(self) -> bool:
+        """Whether no code of the user's sees a batch between the loader and the step."""
+        unpacks_as_usual = getattr(self.unpack_batch, "__func__", None) is RobustModule.unpack_batch
+        return unpacks_as_usual and not has_transfer_hooks(self)
 
     def _planned_steps(self) -> Phase:
-        """The most that the fit now running will still do."""
-        steps: Any = min(self._steps_allowed, self._total_steps - self.global_step)
-        return Phase(self._mechanism.sample_rate, self._mechanism.noise_multiplier, steps)
+        return Phase(*self._plan(self.trainer, self._feed)[0][:3])
 
     def _delta_for(self, records: int) -> float:
-        return self.target_delta or default_delta(max([records, *(entry.records for entry in self.ledger.entries)]))
+        return self.target_delta or self.ledger.default_delta(records)
 
     def _stop(self) -> None:
         self.trainer.should_stop = True
@@ -271,6 +284,9 @@ class DPSGD(RobustModule):
     def _save_statement(self) -> None:
         if self._statement_path is not None:
             write_json(self._statement_path, self.privacy_statement())
+
+
+observe_delivered_batches(DPSGD, DPSGD._seal)
 
 
 def _optional(check: Any, name: str, value: Any, **limits: float) -> Any:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from copy import deepcopy
 from typing import Any, Literal
 
@@ -12,19 +11,20 @@ from torch import Tensor, nn
 
 from lightning_robust import nuisance
 from lightning_robust._checks import one_of, whole_number
-from lightning_robust._distributed import broadcast_from_first_rank
-from lightning_robust._lightning import loader_source
+from lightning_robust._distributed import broadcast_from_first_rank, rank, world_size
+from lightning_robust._lightning import loader_source, through_transfer_hooks
 from lightning_robust._passes import evaluation_mode
 from lightning_robust.batch import Batch
+from lightning_robust.evaluation import LoaderView
 from lightning_robust.methods._checkpoint import RECORD_KEY, read_record
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
-from lightning_robust.methods._side_data import extra_loader, has_transfer_hooks, own_share, through_transfer_hooks
+from lightning_robust.methods._side_data import extra_loader, has_transfer_hooks
 from lightning_robust.methods._warm_up import warn_if_still_warming_up
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.models._activations import changing_output, recording_outputs
 from lightning_robust.nuisance import Covariance, Estimator
 from lightning_robust.nuisance._probes import Probes
-from lightning_robust.penalties._base import Step
+from lightning_robust.penalties._base import Penalty
 from lightning_robust.penalties._matching import MatchingPenalty
 
 CONTROLS = ("augmentation", "isotropic", "wrong", "signal")
@@ -82,7 +82,6 @@ class PMH(RobustModule):
     ) -> None:
         super().__init__(model, **kwargs)
         self._estimator = covariance if isinstance(covariance, Estimator) else None
-        # Kept out of `penalties`, whose state is not restored when one of them is the user's own object.
         self.matching = MatchingPenalty(
             None if isinstance(covariance, Estimator) else deepcopy(covariance),
             weight,
@@ -110,19 +109,11 @@ class PMH(RobustModule):
         """The Σ in use: once training has started, the estimate, after any water-filling or control."""
         return self.matching.covariance
 
+    def own_penalties(self) -> Sequence[Penalty]:
+        return () if self.control == "augmentation" else (self.matching,)
+
     def training_loss(self, batch: Batch) -> Tensor:
-        if self.control == "augmentation":
-            return self._augmented_loss(batch)
-        with ExitStack() as watching:
-            watched = watching.enter_context(self.matching.watch(self.model))
-
-            def matched_loss(logits: Tensor, batch: Batch) -> Tensor:
-                watching.close()
-                loss = self.task_loss(logits, batch)
-                seen = {"model": self.model, "logits": logits, "task_loss": loss, **batch._asdict()}
-                return loss + self.matching.penalize(Step(**seen, progress=self.progress, watched=watched))
-
-            return self.objective(self.model, batch, task_loss=matched_loss)
+        return self._augmented_loss(batch) if self.control == "augmentation" else self.objective(self.model, batch)
 
     def on_fit_start(self) -> None:
         if self._lost_estimator:
@@ -200,7 +191,7 @@ class PMH(RobustModule):
     def _estimate(self, estimator: Estimator) -> Covariance:
         name, shifted = type(estimator).__name__, None
         if estimator.reads == "pairs":
-            data = own_share(extra_loader(self.trainer, "paired_dataloader", name), self._run_seed)
+            data = _own_share(extra_loader(self.trainer, "paired_dataloader", name), self._run_seed)
             if has_transfer_hooks(self):
                 warnings.warn(
                     "Pairs do not pass through the batch transfer hooks. Make sure that `paired_dataloader()` yields "
@@ -222,7 +213,7 @@ class PMH(RobustModule):
         return self._unpacked(loader)
 
     def _unpacked(self, loader: Any, *, batch_size: int | None = None) -> "_Unpacked":
-        return _Unpacked(self, own_share(loader, self._run_seed + self.current_epoch, batch_size=batch_size))
+        return _Unpacked(self, _own_share(loader, self._run_seed + self.current_epoch, batch_size=batch_size))
 
     def _encode(self, inputs: Tensor) -> Tensor:
         inputs = inputs.to(self.device)
@@ -231,6 +222,10 @@ class PMH(RobustModule):
         with recording_outputs(self.model, [layer]) as outputs:
             self.model(inputs.to(self.dtype) if inputs.is_floating_point() else inputs)
         return outputs[layer]
+
+
+def _own_share(loader: Any, seed: int, *, batch_size: int | None = None) -> Any:
+    return LoaderView(loader).shuffled(seed).shard(rank(), world_size()).dataloader(batch_size)
 
 
 class _Unpacked:

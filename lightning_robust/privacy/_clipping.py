@@ -123,3 +123,10 @@ class BoundedAdaptiveClipping(Clipping):
         """Move C, given the noisy count over the expected batch size."""
         moved = self.bound * torch.exp(self.adaptation_rate * (fraction.clamp(0, 1) - self.target_fraction))
         self.bound.copy_(moved.clamp(max(self.lower_bound, _SMALLEST_BOUND), _LARGEST_BOUND))
+
+
+def clipping_rule(clipping: Clipping | None) -> Clipping:
+    """`clipping`, or the default rule."""
+    if clipping is not None and not isinstance(clipping, Clipping):
+        raise TypeError(f"`clipping` is a {type(clipping).__name__}. Pass a rule such as ConstantClipping(1.0).")
+    return BoundedAdaptiveClipping() if clipping is None else clipping

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from lightning_robust.losses._base import CrossEntropyLoss, LossFunction
 from lightning_robust.privacy._alone import gradients_alone, losses_alone
 from lightning_robust.privacy._clipping import Clipping
 from lightning_robust.privacy._forms import Dense, Form
-from lightning_robust.privacy._plan import Plan, kept_buffers, plan_for
+from lightning_robust.privacy._plan import Plan, Planner, kept_buffers
 from lightning_robust.privacy._trace import Trace
 
 _CROSS_ENTROPY = CrossEntropyLoss()
@@ -20,6 +21,8 @@ _CROSS_ENTROPY = CrossEntropyLoss()
 _GENERAL_ELEMENTS = 2**28
 # Book-keeping holds every layer's input and output gradient at once, and a CPU is no quicker on more records.
 _RECORDS_ON_CPU = 1024
+# A plan costs many passes, and `clipped_gradients` has no object of its own in which to keep one.
+_planners: WeakKeyDictionary[nn.Module, Planner] = WeakKeyDictionary()
 
 
 def clipped_gradients(
@@ -38,7 +41,7 @@ def clipped_gradients(
     >>> sums["weight"].shape, norms.shape
     (torch.Size([2, 4]), torch.Size([3]))
     """
-    total = ClippedSum(model, clipping, criterion)
+    total = ClippedSum(model, clipping, criterion, _planners.setdefault(model, Planner()))
     norms = total.add(inputs, target)
     return total.by_name(), norms
 
@@ -46,8 +49,14 @@ def clipped_gradients(
 class ClippedSum:
     """A running sum over any number of batches. It takes up memory only once the first backward pass is over."""
 
-    def __init__(self, model: nn.Module, clipping: Clipping, criterion: LossFunction | None = None) -> None:
-        self.model, self.clipping = model, clipping
+    def __init__(
+        self,
+        model: nn.Module,
+        clipping: Clipping,
+        criterion: LossFunction | None = None,
+        planner: Planner | None = None,
+    ) -> None:
+        self.model, self.clipping, self._planner = model, clipping, planner or Planner()
         self.criterion = _CROSS_ENTROPY if criterion is None else criterion
         self.parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         if not self.parameters:
@@ -56,13 +65,13 @@ class ClippedSum:
         if any(weight.is_complex() for weight in weights):
             raise ValueError("Complex parameters cannot be clipped here. Store them as pairs of real numbers.")
         self._dtype = torch.float64 if any(weight.dtype == torch.float64 for weight in weights) else torch.float32
-        self._device = weights[0].device
+        self.device = weights[0].device
 
     @cached_property
     def flat(self) -> Tensor:
         """All parameters' sums end to end, then one spare entry, so that a count can share their all-reduce."""
         size = sum(weight.numel() for weight in self.parameters.values())
-        return torch.zeros(size + 1, dtype=self._dtype, device=self._device)
+        return torch.zeros(size + 1, dtype=self._dtype, device=self.device)
 
     @cached_property
     def _totals(self) -> dict[str, Tensor]:
@@ -78,7 +87,7 @@ class ClippedSum:
         if not isinstance(inputs, Tensor) or len(inputs) != len(target):
             raise ValueError("Private training needs the inputs as one tensor with a row for each label.")
         with torch.enable_grad():
-            return plan_for(self.model, self.criterion, self.parameters, inputs, target)
+            return self._planner.plan(self.model, self.criterion, self.parameters, inputs, target)
 
     def add(self, inputs: Tensor, target: Tensor, *, at_a_time: int | None = None) -> Tensor:
         """Add the records' clipped gradients, `at_a_time` of them per pass, and return their unclipped norms."""
@@ -88,7 +97,7 @@ class ClippedSum:
         if target.device.type == "cpu" and target.ndim == 1 and not target.is_floating_point():
             indices_in_range("label", target, max(2, plan.outputs))
         general = sum(self.parameters[name].numel() for name in plan.general)
-        at_a_time = at_a_time or (_RECORDS_ON_CPU if self._device.type == "cpu" else len(inputs))
+        at_a_time = at_a_time or (_RECORDS_ON_CPU if self.device.type == "cpu" else len(inputs))
         size = min(at_a_time, max(1, _GENERAL_ELEMENTS // max(1, general)))
         # Anomaly detection would raise on a record whose gradient is NaN.
         with torch.enable_grad(), torch.autograd.set_detect_anomaly(False):
@@ -103,7 +112,7 @@ class ClippedSum:
             if general:
                 rows = gradients_alone(self.model, self.criterion, general, inputs, target)
                 forms.update({name: Dense(values.to(self._dtype)) for name, values in rows.items()})
-        with torch.no_grad(), _full_precision(self._device):
+        with torch.no_grad(), _full_precision(self.device):
             squares = [form.squared_norms() for form in forms.values()] or [self.flat.new_zeros(len(inputs))]
             norms = torch.stack(squares).sum(0).sqrt()
             is_finite = norms.isfinite()
@@ -122,7 +131,7 @@ class ClippedSum:
         with Trace(parameters, len(inputs), self._dtype) as trace:
             logits = self.model(inputs.clone() if plan.edits_inputs else inputs)
         if not trace.unsound and trace.layout == plan.layout and logits.shape[:1] == inputs.shape[:1]:
-            with _full_precision(self._device):
+            with _full_precision(self.device):
                 losses = losses_alone(self.criterion, logits.to(self._dtype), target)
                 trace.backward(losses, torch.ones_like(losses))
             if not trace.unsound:

@@ -11,6 +11,7 @@ from lightning_robust.privacy._accounting import (
     RENYI_ORDERS,
     Phase,
     Spent,
+    default_delta,
     renyi_curve,
     renyi_to_epsilon,
     spent,
@@ -45,6 +46,10 @@ class Ledger(nn.Module):
     @property
     def phases(self) -> list[Phase]:
         return [Phase(entry.sample_rate, entry.noise_multiplier, steps) for entry, steps in self.entries.items()]
+
+    def default_delta(self, records: int = 0) -> float:
+        """The default δ for the largest dataset among those trained on and one of `records` records."""
+        return default_delta(max([records, *(entry.records for entry in self.entries)]))
 
     def record(self, mechanism: Mechanism) -> None:
         """Count one step. The latest mechanism comes last."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -30,38 +30,51 @@ class Plan:
     edits_inputs: bool = True
 
 
-_plans: WeakKeyDictionary[nn.Module, dict[tuple, Plan]] = WeakKeyDictionary()
+class Planner:
+    """Keeps the plans of one network, and makes a new one whenever what they rest on has changed."""
+
+    def __init__(self) -> None:
+        self._criterion: LossFunction | None = None
+        self._plans: dict[tuple, Plan] = {}
+
+    def plan(
+        self,
+        model: nn.Module,
+        criterion: LossFunction,
+        parameters: Mapping[str, Tensor],
+        inputs: Tensor,
+        target: Tensor,
+    ) -> Plan:
+        """The plan for the network as it is now. Of `inputs` and `target` only shapes and types are read."""
+        key = (
+            tuple((ref(module), module.training) for module in model.modules()),
+            tuple(parameters),
+            (inputs.shape[1:], inputs.dtype, inputs.device, target.shape[1:], target.dtype),
+        )
+        if criterion is not self._criterion or len(self._plans) > _PLANS_PER_NETWORK:
+            self._criterion, self._plans = criterion, {}
+        if (plan := self._plans.get(key)) is None:
+            plan = self._plans[key] = _make_plan(model, criterion, parameters, inputs, target)
+        return plan
 
 
-def plan_for(
+def _make_plan(
     model: nn.Module, criterion: LossFunction, parameters: Mapping[str, Tensor], inputs: Tensor, target: Tensor
 ) -> Plan:
-    """The plan for this network as it is now. Of `inputs` and `target` only shapes and types are read."""
-    key = (
-        tuple((id(module), module.training) for module in model.modules()),
-        tuple(parameters),
-        (id(criterion), type(criterion)),
-        (inputs.shape[1:], inputs.dtype, inputs.device, target.shape[1:], target.dtype),
-    )
-    plans = _plans.setdefault(model, {})
-    if key not in plans:
-        if len(plans) >= _PLANS_PER_NETWORK:
-            plans.clear()
-        dtype = next(iter(parameters.values())).dtype
-        if any(map(nn.parameter.is_lazy, model.parameters())):
-            with torch.no_grad(), evaluation_mode(model):
-                model(_made_up(inputs, dtype))
-        _refuse_layers(model)
-        with forked_rng(inputs.device), torch.autocast(inputs.device.type, enabled=False):
-            seed_generators(0, inputs.device)
-            with _without_faint_weights(model), kept_buffers(model, criterion, refuse_changes=True):
-                probe, others = _made_up(inputs, dtype), _made_up(inputs, dtype)
-                _refuse_absorbing(model, probe)
-                _refuse_remembering(model, probe)
-                logits = _check_network(model, probe, others)
-                _check_criterion(criterion, logits, target)
-                plans[key] = _attribute(model, parameters, probe, logits.shape[-1])
-    return plans[key]
+    dtype = next(iter(parameters.values())).dtype
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        with torch.no_grad(), evaluation_mode(model):
+            model(_made_up(inputs, dtype))
+    _refuse_layers(model)
+    with forked_rng(inputs.device), torch.autocast(inputs.device.type, enabled=False):
+        seed_generators(0, inputs.device)
+        with _without_faint_weights(model), kept_buffers(model, criterion, refuse_changes=True):
+            probe, others = _made_up(inputs, dtype), _made_up(inputs, dtype)
+            _refuse_absorbing(model, probe)
+            _refuse_remembering(model, probe)
+            logits = _check_network(model, probe, others)
+            _check_criterion(criterion, logits, target)
+            return _attribute(model, parameters, probe, logits.shape[-1])
 
 
 @contextmanager

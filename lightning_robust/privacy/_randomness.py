@@ -7,12 +7,14 @@ of OpenSSL's generator, which the operating system seeds.
 import math
 import random
 import ssl
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_robust._checks import whole_number
 from lightning_robust._passes import seed_generators
 
 _BLOCK = 2**17
@@ -88,3 +90,10 @@ class Randomness:
         words = self.at(1).words(16, torch.int32).numpy().view(np.uint32)
         np.random.seed(words[:8])
         random.seed(words[8:].tobytes())
+
+
+def run_randomness(insecure_seed: int | None) -> Randomness:
+    if insecure_seed is None:
+        return Randomness()
+    warnings.warn("`insecure_seed` makes draws and noise reproducible: the run is not private.", stacklevel=3)
+    return Randomness((whole_number("insecure_seed", insecure_seed, at_least=0),))

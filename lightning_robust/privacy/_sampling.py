@@ -2,97 +2,20 @@
 
 import copy
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.data import (
-    BatchSampler,
-    ConcatDataset,
-    DataLoader,
-    Dataset,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    Subset,
-    SubsetRandomSampler,
-    TensorDataset,
-    default_collate,
-)
+from torch.utils.data import DataLoader
 
+from lightning_robust.batch import Batch
+from lightning_robust.privacy._data_checks import refuse_coupling, refuse_unequal_ranks
 from lightning_robust.privacy._randomness import Randomness
+from lightning_robust.privacy._records import Draw, Records
 
-_CPU = torch.device("cpu")
-_OWN_DATA = "lightning_robust.data."
-_REMEDY = "Private training draws its own batches: pass one DataLoader(dataset, batch_size) over an indexed dataset."
-
-
-class Records(Dataset):
-    """The records behind a DataLoader, read so that none can affect another.
-
-    Attributes:
-        rows: Each record's index in `dataset`, which is what lies under any `Subset`.
-    """
-
-    def __init__(self, loader: Any) -> None:
-        _refuse_loader(loader)
-        self.dataset, self.rows = _under_subsets(loader.dataset, _sampled_rows(loader))
-        self.collate = loader.collate_fn
-        if len(self.rows) == 0:
-            raise ValueError("The dataloader is empty. Give it at least one sample.")
-        if _has_repeats(self.dataset, self.rows):
-            raise ValueError(
-                "The training data lists a record twice, as it is or as a changed copy, which doubles its influence. "
-                "Drop the repeats; to train under a shift, apply it as an augmentation."
-            )
-        self._stacks = self.collate is default_collate or _is_own(self.collate)
-        self._reads_batches = self._stacks and _is_own(type(self.dataset)) and hasattr(self.dataset, "__getitems__")
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, request: tuple[int, list[int], Randomness]) -> tuple["Draw", Any]:
-        part, indices, randomness = request
-        # With a known seed, one more record would visibly shift the augmentation of all that follow it.
-        randomness.seed_everything(_CPU)
-        return Draw(part, len(indices)), self.read(indices)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether no code of the user's sees more than one record at a time."""
-        return self._stacks and not (self._reads_batches and getattr(self.dataset, "transform", None))
-
-    def read(self, indices: Sequence[int]) -> Any:
-        """A batch in the loader's own format, which has no rows if there are no `indices`."""
-        if not indices:
-            return _map_rows(_without_rows, self.read([0]))
-        rows = self.rows[list(indices)]
-        if self._reads_batches:
-            return self.collate(self.dataset.__getitems__(rows.tolist()))
-        if type(self.dataset) is TensorDataset and self.collate is default_collate:
-            return [column[rows] for column in self.dataset.tensors]
-        samples = self.samples(indices)
-        if self._stacks:
-            return self.collate(samples)
-        return _map_rows(_join, *(self.collate([sample]) for sample in samples))
-
-    def samples(self, indices: Sequence[int]) -> list[Any]:
-        return [self.dataset[row] for row in self.rows[list(indices)].tolist()]
-
-    def read_as_given(self, indices: Sequence[int], samples: Sequence[Any]) -> Any:
-        """The batch that the user's own loader would make of these records, whose `samples` were read before."""
-        return self.read(indices) if self._reads_batches else self.collate(copy.deepcopy(list(samples)))
-
-
-class Draw(NamedTuple):
-    """Which part of a step a batch is, and how many records it holds. The size is as secret as the draw."""
-
-    part: int
-    size: int
+Unpack = Callable[[Any], Batch]
 
 
 class PoissonSampler:
@@ -131,7 +54,7 @@ class PoissonLoader:
     does not swap its sampler.
 
     Attributes:
-        stand_in: If set, what is yielded for an empty draw. Whoever claims that draw must discard its rows.
+        example: A batch without rows, as a step gets it. Known after `check`.
     """
 
     def __init__(
@@ -148,7 +71,8 @@ class PoissonLoader:
         self.dataset = Records(loader)
         if sample_rate is None:
             sample_rate = min(1.0, loader.batch_sampler.batch_size * parts * ranks / len(self.dataset))
-        self.sampler = PoissonSampler(len(self.dataset), sample_rate, randomness, parts=parts, rank=rank, ranks=ranks)
+        self.randomness, draws = randomness, randomness.at(0)
+        self.sampler = PoissonSampler(len(self.dataset), sample_rate, draws, parts=parts, rank=rank, ranks=ranks)
         kept = (
             "num_workers",
             "pin_memory",
@@ -169,7 +93,9 @@ class PoissonLoader:
         )
         self._device = device
         self._latest: Draw | None = None
-        self.stand_in: Any = None
+        self._delivered: list[tuple[Tensor, int]] = []
+        # Yielded for an empty draw if batches without rows cannot be delivered.
+        self._stand_in: Any = None
 
     def __len__(self) -> int:
         return len(self.sampler)
@@ -179,111 +105,74 @@ class PoissonLoader:
             self._latest = draw
             # For augmentation in a batch-transfer hook.
             self.sampler.randomness.at(self.sampler.epoch, position, self.sampler.rank).seed_everything(self._device)
-            yield batch if draw.size or self.stand_in is None else copy.deepcopy(self.stand_in)
+            yield self.seal(batch if draw.size or self._stand_in is None else copy.deepcopy(self._stand_in))
 
-    def claim(self) -> Draw | None:
-        """The draw behind the latest batch, once."""
-        latest, self._latest = self._latest, None
-        return latest
+    def check(self, unpack: Unpack, deliver: Unpack, *, is_plain: bool) -> None:
+        """Refuse batches that mix records, and ranks whose data differ.
 
+        Args:
+            unpack: Reads a batch as it was drawn.
+            deliver: All that happens to a batch on its way to the step, `unpack` included.
+            is_plain: Whether `deliver` is free of the user's code.
+        """
+        records = self.dataset
+        if self.sampler.ranks > 1:
+            refuse_unequal_ranks(records, self.sampler.sample_rate, unpack, self._device)
+        self.check_coupling(deliver, is_plain=is_plain)
+        self.example = deliver(records.read([0, 0])).select(slice(0))
+        try:
+            deliver(records.read([]))
+        except (RuntimeError, ValueError, IndexError, ZeroDivisionError):
+            # A hook as ordinary as `x.view(len(x), -1)` fails without rows.
+            self._stand_in = records.read([0])
 
-def _refuse_loader(loader: Any) -> None:
-    if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
-        raise ValueError(f"The training data is a {type(loader).__name__}, which cannot be Poisson-sampled. {_REMEDY}")
-    if isinstance(loader.dataset, IterableDataset) or not hasattr(loader.dataset, "__len__"):
-        raise ValueError(f"An iterable dataset, or one without a length, cannot be Poisson-sampled. {_REMEDY}")
-    if type(loader.batch_sampler) is not BatchSampler:
-        raise ValueError(f"A DataLoader that does not batch by `batch_size` cannot be Poisson-sampled. {_REMEDY}")
-    if getattr(loader.collate_fn, "couples_records", False):
-        raise ValueError("Mixing couples records, so clipping cannot bound a record's influence. Leave out `mixing`.")
+    def check_coupling(self, deliver: Unpack, *, is_plain: bool) -> None:
+        if not (is_plain and self.dataset.is_plain):
+            refuse_coupling(self.dataset, deliver, self._device)
 
-
-def _sampled_rows(loader: Any) -> Tensor:
-    sampler, size = loader.batch_sampler.sampler, len(loader.dataset)
-    if type(sampler) in (SubsetRandomSampler, list, range):
-        return torch.as_tensor(getattr(sampler, "indices", sampler), dtype=torch.long) % max(1, size)
-    if type(sampler) is DistributedSampler:
-        covers_all = len(sampler.dataset) == size  # type: ignore[arg-type]
-    else:
-        is_plain = type(sampler) in (SequentialSampler, RandomSampler) and not getattr(sampler, "replacement", False)
-        covers_all = is_plain and len(sampler) == len(sampler.data_source) == size
-    if not covers_all:
-        raise ValueError(
-            f"The {type(sampler).__name__} decides how often records come, and Poisson sampling would ignore it. "
-            f"{_REMEDY} Use a Subset to train on some of the records."
-        )
-    return torch.arange(size)
-
-
-def _under_subsets(dataset: Any, rows: Tensor) -> tuple[Any, Tensor]:
-    while type(dataset) is Subset:
-        dataset, rows = _under_subset(dataset, rows)
-    return dataset, rows
-
-
-def _under_subset(subset: Any, rows: Tensor) -> tuple[Any, Tensor]:
-    return subset.dataset, torch.as_tensor(subset.indices)[rows].long() % max(1, len(subset.dataset))
-
-
-def _has_repeats(dataset: Any, rows: Tensor) -> bool:
-    """Whether two of the `rows` lead to one row of one dataset, through any `Subset` and `ConcatDataset`."""
-    pending, found = [(dataset, rows)], defaultdict(list)
-    while pending:
-        dataset, rows = pending.pop()
-        if getattr(getattr(dataset, "inputs", None), "repeats_records", False):
-            return True
-        if isinstance(dataset, Subset) and len(dataset) == len(dataset.indices):
-            pending.append(_under_subset(dataset, rows))
-        elif isinstance(dataset, ConcatDataset):
-            for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
-                start = end - len(part)  # type: ignore[arg-type]
-                pending.append((part, rows[(start <= rows) & (rows < end)] - start))
-        else:
-            found[id(dataset)].append(rows)
-    return any(len(rows.unique()) < len(rows) for rows in map(torch.cat, found.values()))
-
-
-def _is_own(code: Any) -> bool:
-    return hasattr(code, "__name__") and getattr(code, "__module__", "").startswith(_OWN_DATA)
-
-
-def _is_column(value: Any) -> bool:
-    """Whether `value` is a list with a plain item per record, such as file names."""
-    return isinstance(value, list | tuple) and not _holds_tensors(value)
-
-
-def _holds_tensors(value: Any) -> bool:
-    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
-
-
-def _map_rows(function: Callable[..., Any], *batches: Any) -> Any:
-    """Apply `function` to each tensor and column of batches that are alike, also inside a UserDict or a dataclass."""
-
-    def visit(*parts: Any) -> Any:
-        if isinstance(parts[0], Tensor) or _is_column(parts[0]):
-            return function(*parts)
-        if not _holds_tensors(getattr(parts[0], "__dict__", None)):
-            return parts[0]
-        batch = copy.copy(parts[0])
-        vars(batch).update(_map_rows(function, *map(vars, parts)))
+    def seal(self, batch: Any) -> Any:
+        """Note the batch as the checked code left it, so that later edits show."""
+        self._delivered = _versions(batch)
         return batch
 
-    return tree_map(visit, *batches, is_leaf=_is_column)
+    def claim(self, batch: Any, unpack: Unpack, used_parts: set[int]) -> Batch:
+        """The drawn records, once. `batch` must be the latest draw, row for row, from a part not among `used_parts`."""
+        draw, delivered = self._latest, {(id(tensor), version) for tensor, version in self._delivered}
+        is_intact = all((id(tensor), version) in delivered for tensor, version in _versions(batch))
+        self._latest, self._delivered = None, []
+        if draw is None or draw.part in used_parts:
+            raise ValueError(
+                "This batch is not a fresh Poisson draw, so no ε would hold for it. Let `Trainer.fit` feed the module "
+                "and keep `accumulate_grad_batches` fixed, or in your own loop add each of `step.batches()` once."
+            )
+        if not is_intact:
+            raise ValueError(
+                "The batch was changed after it was drawn (in `on_train_batch_start`, `training_step` or your own "
+                "loop), where nothing shows that records stay apart. Transform it in the dataset, or under Lightning "
+                "in `on_after_batch_transfer`."
+            )
+        records = unpack(batch)
+        if draw.size == 0 and self._stand_in is not None:
+            records = records.select(slice(0))
+        if len(records.target) != draw.size or records.target.ndim != self.example.target.ndim:
+            raise ValueError(
+                "A hook added, dropped or mixed records after they were drawn, so clipping cannot bound a record's "
+                "influence. Keep one row and one label per record."
+            )
+        used_parts.add(draw.part)
+        return records
 
 
-def _join(*parts: Any) -> Any:
-    if not isinstance(parts[0], Tensor):
-        return [item for part in parts for item in part]
-    if parts[0].ndim == 0 or len({part.shape for part in parts}) > 1:
-        raise ValueError(
-            "`collate_fn` must give each tensor one row per record, of a shape that is the same for all records: "
-            "padding to a batch's longest would couple them. Pad every record to one fixed size."
-        )
-    return torch.cat(parts)
+def _versions(batch: Any) -> list[tuple[Tensor, int]]:
+    """Each tensor in `batch`, with the counter that editing it in place advances."""
+    found: list[tuple[Tensor, int]] = []
 
+    def note(tensor: Tensor) -> Tensor:
+        found.append((tensor, 0 if tensor.is_inference() else tensor._version))
+        return tensor
 
-def _without_rows(rows: Any) -> Any:
-    return rows[:0].clone() if isinstance(rows, Tensor) else rows[:0]
+    apply_to_collection(batch, Tensor, note, allow_frozen=True)
+    return found
 
 
 def _as_is(value: Any) -> Any:

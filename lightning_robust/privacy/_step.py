@@ -1,0 +1,179 @@
+"""One step of DP-SGD: draw, clip, add noise, count."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from lightning_robust._checks import number, whole_number
+from lightning_robust._distributed import broadcast_from_first_rank, rank, world_size
+from lightning_robust.batch import unpack_batch
+from lightning_robust.losses._base import LossFunction
+from lightning_robust.privacy._clipping import BoundedAdaptiveClipping, Clipping, clipping_rule
+from lightning_robust.privacy._gradients import ClippedSum
+from lightning_robust.privacy._ledger import Ledger, Mechanism
+from lightning_robust.privacy._plan import Planner
+from lightning_robust.privacy._randomness import Randomness, run_randomness
+from lightning_robust.privacy._sampling import PoissonLoader, Unpack
+from lightning_robust.privacy._statement import privacy_statement
+
+
+class PrivateStep:
+    """DP-SGD for a loop of your own: it draws the batches, sets each ``.grad`` to a noisy gradient and counts ε.
+
+    In a process group every rank gives the same data and its own bare network, which starts from rank 0's weights.
+
+    Args:
+        model: The network, already on its device.
+        loader: Gives the records, and by its batch size the expected size of a draw on each rank.
+        noise_multiplier: σ of the whole mechanism, for instance from :func:`calibrate_noise`.
+        target_delta: δ. By default min(1e-5, 10^−⌈log₁₀ N⌉) for N records.
+        clipping: The clipping rule; `BoundedAdaptiveClipping()` by default.
+        criterion: Maps logits and labels to one loss per record. Cross-entropy by default.
+        max_physical_batch_size: The most records in one pass. It limits memory and changes no result.
+        sample_rate: q. By default batch size × ranks / N.
+        unpack: Makes a :class:`Batch` of what the loader yields, if that is no tuple or dict with the usual keys.
+        ledger: The `ledger` of an earlier step on this network, whose ε then keeps adding up.
+        insecure_seed: Makes draws and noise reproducible, for tests. This voids the guarantee.
+
+    >>> from torch.utils.data import TensorDataset
+    >>> model, records = nn.Linear(4, 2), TensorDataset(torch.rand(64, 4), torch.arange(64) % 2)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+    >>> step = PrivateStep(model, DataLoader(records, 8), noise_multiplier=1.0)
+    >>> for batch in step.batches():
+    ...     step.add(batch)
+    ...     step.release()
+    ...     optimizer.step()
+    >>> round(step.epsilon)
+    3
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loader: DataLoader | PoissonLoader,
+        *,
+        noise_multiplier: float,
+        target_delta: float | None = None,
+        clipping: Clipping | None = None,
+        criterion: LossFunction | None = None,
+        max_physical_batch_size: int | None = None,
+        sample_rate: float | None = None,
+        unpack: Unpack = unpack_batch,
+        ledger: Ledger | None = None,
+        insecure_seed: int | None = None,
+    ) -> None:
+        self.model, self.clipping, self.criterion = model, clipping_rule(clipping), criterion
+        self.noise_multiplier = number("noise_multiplier", noise_multiplier, at_least=0)
+        self.target_delta = None if target_delta is None else number("target_delta", target_delta, above=0, below=1)
+        size = max_physical_batch_size
+        self.max_physical_batch_size = None if size is None else whole_number("max_physical_batch_size", size)
+        self.ledger = Ledger() if ledger is None else ledger
+        self._unpack, self._planner = unpack, Planner()
+        self._sum: ClippedSum | None = None
+        self._parts: set[int] = set()
+        total = self._new_sum()
+        if not isinstance(loader, PoissonLoader):
+            rate = None if sample_rate is None else number("sample_rate", sample_rate, above=0, at_most=1)
+            shares = {"parts": 1, "rank": rank(), "ranks": world_size()}
+            loader = PoissonLoader(
+                loader, run_randomness(insecure_seed), sample_rate=rate, device=total.device, **shares
+            )
+            loader.check(unpack, unpack, is_plain=unpack is unpack_batch)
+            broadcast_from_first_rank([*model.parameters(), *model.buffers()])
+        self._loader = loader
+        self.clipping.to(total.device)
+        #: The names of the parameters whose gradients take a second pass, one record at a time.
+        self.slow_parameters = total.plan(*(part.to(total.device) for part in loader.example[:2])).general
+        if self.delta * len(loader.dataset) > 1:
+            warnings.warn(f"δ = {self.delta:g} is above 1/N, which allows whole records to leak.", stacklevel=2)
+
+    @property
+    def epsilon(self) -> float:
+        """The ε spent so far, at `delta`."""
+        return self.ledger.spent(self.delta).epsilon
+
+    @property
+    def delta(self) -> float:
+        """`target_delta`, or the default for the largest dataset that was trained on."""
+        return self.target_delta or self.ledger.default_delta(len(self._loader.dataset))
+
+    def privacy_statement(self) -> dict[str, Any]:
+        """ε, δ, how they were reached, the unit protected and what is not covered, as plain values."""
+        return privacy_statement(self.ledger, self.delta, type(self.clipping).__name__)
+
+    def batches(self) -> Iterator[Any]:
+        """One epoch of ⌈1/q⌉ Poisson draws, in the loader's format. A draw may have no rows."""
+        self._loader.sampler.set_epoch(self.ledger.steps)
+        for batch in self._loader:
+            steps = self.ledger.steps
+            yield batch
+            if self.ledger.steps == steps:
+                raise ValueError(
+                    "A draw was skipped, which shows something about its records. Call `add` and `release` for "
+                    "every batch, also for one without rows."
+                )
+
+    def add(self, batch: Any) -> None:
+        """Clip and add up the gradients of the latest draw. Pass it as it came: this moves it to the device."""
+        inputs, target = self._loader.claim(batch, self._unpack, self._parts)[:2]
+        total = self._sum = self._sum or self._new_sum()
+        if self._randomness.key is None:
+            # Under a known seed, one more record would visibly shift the dropout masks of the others.
+            self._randomness.seed_torch(total.device)
+        norms = total.add(inputs.to(total.device), target.to(total.device), at_a_time=self.max_physical_batch_size)
+        if isinstance(total.clipping, BoundedAdaptiveClipping):
+            total.flat[-1] += total.clipping.count(norms)
+
+    @torch.no_grad()
+    def release(self) -> None:
+        """Count the step, set ``.grad`` to the noisy mean and move an adaptive bound. Nothing else leaves a step."""
+        if (total := self._sum) is None:
+            raise ValueError("There is nothing to release. Call `add(batch)` first, also for a batch without rows.")
+        self.discard()
+        sampler, clipping = self._loader.sampler, total.clipping
+        noise = number("noise_multiplier", self.noise_multiplier, at_least=0)
+        gradient, count = total.flat[:-1], total.flat[-1:]
+        randomness = self._randomness.at(1, self.ledger.steps)
+        self.ledger.record(Mechanism(sampler.sample_rate, noise, sampler.records, randomness.key is None))
+        # One rank adds all the noise, so that the sum has as much as on a single process.
+        if sampler.rank == 0 and noise:
+            if isinstance(clipping, BoundedAdaptiveClipping):
+                noise, count_noise = clipping.split_noise(noise)
+                randomness.at(0).add_noise(count, count_noise)
+            randomness.at(1).add_noise(gradient, noise * clipping.sensitivity)
+        if sampler.ranks > 1:
+            dist.all_reduce(total.flat)
+        # The expected size of the batch: the size that was drawn is secret.
+        total.flat /= sampler.sample_rate * sampler.records
+        for weight, grad in zip(total.parameters.values(), total.by_name().values(), strict=True):
+            fits = weight.is_contiguous() and weight.dtype == grad.dtype
+            weight.grad = grad if fits else torch.empty_like(weight).copy_(grad)
+        if isinstance(clipping, BoundedAdaptiveClipping):
+            clipping.update(count[0])
+
+    def discard(self) -> None:
+        """Drop what was added since the last release."""
+        self._sum, self._parts = None, set()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The ledger and the clip bound. Save this with the weights, or their ε is lost."""
+        return self._state().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore `state_dict()`. This never takes a step off the ledger."""
+        self._state().load_state_dict(state)
+
+    @property
+    def _randomness(self) -> Randomness:
+        return self._loader.randomness
+
+    def _state(self) -> nn.Module:
+        return nn.ModuleDict({"ledger": self.ledger, "clipping": self.clipping})
+
+    def _new_sum(self) -> ClippedSum:
+        return ClippedSum(self.model, self.clipping, self.criterion, self._planner)
