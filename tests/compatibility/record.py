@@ -6,6 +6,7 @@ It never changes what is recorded already. That is what users may have written c
 import contextlib
 import inspect
 import json
+import re
 import shutil
 import tempfile
 from importlib import import_module
@@ -14,13 +15,15 @@ from pathlib import Path
 import torch
 
 import lightning_robust
-from lightning_robust.cli._main import OTHER_COMMANDS, main
+from lightning_robust.cli import main
 from lightning_robust.nuisance import LowRankCovariance
+from tests.compatibility.observations import flags, run
 from tests.contract.cases import METHODS, build
 from tests.support import blobs, loader, quiet_trainer
 
 HERE = Path(__file__).resolve().parent
 NAMES, CHECKPOINTS, FILES = HERE / "public_names.json", HERE / "checkpoints", HERE / "files"
+COMMAND = "lightning-robust "
 PACKAGES = [*lightning_robust._PACKAGES, "cli", "data.sources", "metrics.functional"]
 
 
@@ -52,10 +55,13 @@ def public_names():
             if inspect.isclass(value):
                 found[path] = parameters(value.__init__) if is_ours(value.__init__) else None
                 found.update({f"{path}.{member}": signature for member, signature in members(value)})
-    for command in OTHER_COMMANDS:
-        flags = getattr(import_module(f"lightning_robust.cli._{command}"), command)
-        found[f"lightning-robust {command}"] = parameters(flags)
     return found
+
+
+def commands():
+    """The flags that each command's parser takes."""
+    names = re.findall(r"^  (\w+)  ", run("--help"), flags=re.MULTILINE)
+    return {f"{COMMAND}{name}": ["*", *flags(name)] for name in names}
 
 
 def members(cls):
@@ -108,7 +114,7 @@ def record_files():
 
 
 if __name__ == "__main__":
-    names = public_names() | (json.loads(NAMES.read_text()) if NAMES.exists() else {})
+    names = public_names() | commands() | (json.loads(NAMES.read_text()) if NAMES.exists() else {})
     lines = (f"{json.dumps(name)}: {json.dumps(names[name], ensure_ascii=False)}" for name in sorted(names))
     NAMES.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

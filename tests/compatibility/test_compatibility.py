@@ -13,7 +13,7 @@ from lightning_robust import RobustModule
 from lightning_robust.cli import main
 from lightning_robust.nuisance import CovarianceFile
 from lightning_robust.reports import Comparison
-from tests.compatibility.record import CHECKPOINTS, FILES, NAMES, logged_keys, public_names
+from tests.compatibility.record import CHECKPOINTS, COMMAND, FILES, NAMES, commands, logged_keys, public_names
 from tests.contract.cases import METHODS
 from tests.support import ROOT, blobs, loader, quiet_trainer
 
@@ -26,11 +26,18 @@ def accepts_the_same_calls(old, new):
 
 
 def test_public_names_and_signatures_are_kept():
-    recorded, current = json.loads(NAMES.read_text()), public_names()
+    recorded = {name: entry for name, entry in json.loads(NAMES.read_text()).items() if not name.startswith(COMMAND)}
+    current = public_names()
     assert sorted(set(recorded) - set(current)) == [], "these public names are gone"
     changed = [name for name, old in recorded.items() if old and not accepts_the_same_calls(old, current[name] or [])]
     assert changed == []
     assert sorted(set(current) - set(recorded)) == [], "run python -m tests.compatibility.record, or make these private"
+
+
+def test_every_recorded_flag_is_accepted():
+    recorded, current = json.loads(NAMES.read_text()), commands()
+    for command in (name for name in recorded if name.startswith(COMMAND)):
+        assert {flag.partition("=")[0] for flag in recorded[command]} <= set(current[command]), command
 
 
 @pytest.mark.parametrize("name", METHODS)
