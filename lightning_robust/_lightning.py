@@ -1,29 +1,85 @@
-"""The only places where the shared loop reaches for private parts of Lightning. Each is pinned by a test."""
+"""Every use of a private part of Lightning. Each is looked up when it is needed, so a change breaks one feature."""
 
+import functools
+import sys
 import time
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
+import lightning
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
-from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
 from torch.optim.swa_utils import AveragedModel
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
+
+def _needed_for(feature: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Explain a name that the decorated function spells out and Lightning no longer has."""
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def explained(*args: P.args, **kwargs: P.kwargs) -> R:
+            try:
+                return function(*args, **kwargs)
+            except (AttributeError, ImportError) as error:
+                # Errors from the user's own hooks pass through here too.
+                if error.name not in function.__code__.co_names:
+                    raise
+                raise RuntimeError(
+                    f"{feature} relies on a part of Lightning that version {lightning.__version__} lacks ({error}). "
+                    "Upgrade lightning-robust, or install lightning 2.6."
+                ) from error
+
+        return explained
+
+    return decorate
+
+
+def attached_trainer(module: object) -> Trainer | None:
+    """The module's Trainer, if it is a LightningModule and has one."""
+    try:
+        return module.trainer if isinstance(module, LightningModule) else None
+    except RuntimeError:
+        return None
+
+
+@_needed_for("Opening a checkpoint")
+def checkpoint_loader() -> Callable[..., Any]:
+    """``torch.load`` for every kind of path that a Trainer accepts."""
+    from lightning.fabric.utilities.cloud_io import _load
+
+    return _load
+
+
+def set_hyperparameters(module: LightningModule, plain: Mapping[str, Any]) -> None:
+    """As `save_hyperparameters`, for values that are not the caller's own arguments."""
+    module.hparams.update(plain)
+    module._hparams_initial = dict(plain)
+
+
+@_needed_for("LightningCLI")
 def built_by_cli() -> bool:
     """Whether LightningCLI is building the module, and so holds its arguments as plain values."""
+    if "lightning.pytorch.cli" not in sys.modules:
+        return False
+    from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
+
     return _given_hyperparameters.get() is not None
 
 
+@_needed_for("Reading the Trainer's data")
 def loader_source(trainer: Trainer, stage: str) -> Any:
     """Lightning's handle on the dataloader of `stage`, which has no public accessor before the loop starts."""
     return getattr(trainer, f"{stage}_loop")._data_source
 
 
+@_needed_for("Restoring a wrapped DataModule")
 def checkpoint_being_restored(module: Any) -> tuple[Any, Mapping[str, Any]]:
     """The DataModule of the module's Trainer, and the checkpoint that it is restoring, which is otherwise empty."""
-    trainer = module._trainer
+    trainer = attached_trainer(module)
     return (None, {}) if trainer is None else (trainer.datamodule, trainer._checkpoint_connector._loaded_checkpoint)
 
 
@@ -37,12 +93,14 @@ def restore_nested_hyperparameters(inner: Any) -> None:
         inner._hparams_initial = deepcopy(saved)
 
 
+@_needed_for("Reading data beside the training loop")
 def through_transfer_hooks(module: LightningModule, batch: Any) -> Any:
     """`batch` as Lightning would hand it to a step."""
     batch = module._on_before_batch_transfer(module.trainer.precision_plugin.convert_input(batch))
     return module.trainer.strategy.batch_to_device(batch, module.device)
 
 
+@_needed_for("Resuming a fit")
 def redraw_resumed_epoch(trainer: Trainer) -> None:
     """Restart the training iterator in the first epoch after a resume.
 
@@ -53,6 +111,7 @@ def redraw_resumed_epoch(trainer: Trainer) -> None:
         iter(loop._data_fetcher)
 
 
+@_needed_for("ModelCheckpoint's `train_time_interval`")
 def save_if_time_is_up(trainer: Trainer, saver: ModelCheckpoint) -> None:
     """Honour ModelCheckpoint's `train_time_interval`. Rank 0's clock decides for all ranks."""
     interval, last, now = saver._train_time_interval, saver._last_time_checked, time.monotonic()
@@ -66,6 +125,7 @@ def save_if_time_is_up(trainer: Trainer, saver: ModelCheckpoint) -> None:
         saver._save_last_checkpoint(trainer, candidates)
 
 
+@_needed_for("Saving between validations")
 def save_without_waiting_for_validation(trainer: Any) -> None:
     """If validation skips epochs, Lightning saves only after it, and the epochs after the last one would be lost."""
     if (trainer.check_val_every_n_epoch or 1) > 1:
@@ -74,6 +134,7 @@ def save_without_waiting_for_validation(trainer: Any) -> None:
                 saver._save_on_train_epoch_end = True
 
 
+@_needed_for("Weight averaging")
 def average_network_only(callback: WeightAveraging, module: Any) -> None:
     """Make the callback's copy share everything but the network with `module`, and average that alone."""
     averaged: Any = callback._average_model

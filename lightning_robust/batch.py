@@ -17,7 +17,7 @@ _REMEDY = (
 
 
 class Batch(NamedTuple):
-    """Inputs ``(B, ...)``, labels ``(B,)`` or soft labels ``(B, K)``, and group ids ``(B,)`` or None."""
+    """Inputs ``(B, ...)``, targets such as labels ``(B,)``, and group ids ``(B,)`` or None."""
 
     inputs: Tensor
     target: Tensor
@@ -35,6 +35,13 @@ def unpack_batch(batch: Any) -> Batch:
     >>> unpack_batch({"image": torch.zeros(2, 4), "label": torch.tensor([1, 0])}).target
     tensor([1, 0])
     """
+    inputs, target, group = split_batch(batch)
+    is_soft = isinstance(target, Tensor) and target.is_floating_point() and target.ndim == 2
+    return Batch(inputs, target if is_soft and target.shape[1] > 1 else _as_indices("labels", target), group)
+
+
+def split_batch(batch: Any) -> Batch:
+    """As :func:`unpack_batch`, but with the target as it comes."""
     if isinstance(batch, Mapping):
         inputs, target, group = (_first(batch, keys) for keys in (_INPUT_KEYS, _TARGET_KEYS, _GROUP_KEYS))
         if inputs is None or target is None:
@@ -44,9 +51,6 @@ def unpack_batch(batch: Any) -> Batch:
     else:
         size = f" of length {len(batch)}" if isinstance(batch, Sequence) else ""
         raise ValueError(f"Cannot read a batch that is a {type(batch).__name__}{size}. {_REMEDY}")
-    is_soft = isinstance(target, Tensor) and target.is_floating_point() and target.ndim == 2
-    if not is_soft or target.shape[1] == 1:
-        target = _as_indices("labels", target)
     return Batch(inputs, target, None if group is None else _as_indices("groups", group))
 
 

@@ -48,7 +48,7 @@ class DataFacts:
 
     @property
     def num_classes(self) -> int:
-        """K."""
+        """The number of classes, K. For a task without classes, the number of outputs."""
         return self._require("num_classes")
 
     @property
@@ -63,7 +63,7 @@ class DataFacts:
 
     @property
     def num_groups(self) -> int:
-        """G. Raises if the data has no groups."""
+        """The number of groups, G. Raises if the data has no groups."""
         return self._require("num_groups")
 
     @property
@@ -89,6 +89,10 @@ class DataFacts:
     def known(self) -> dict[str, Any]:
         """The facts established so far, as plain values. Reads no data."""
         return dict(self._known)
+
+    def updated(self, known: Mapping[str, Any]) -> "DataFacts":
+        """These facts, with `known` in place of any that differ."""
+        return DataFacts({**self._known, **known}, discover=self._discover)
 
     def __getstate__(self) -> dict[str, Any]:
         # `discover` holds on to a trainer and its data, which a copy of the module must not drag along.

@@ -5,7 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import nn
 
-__all__ = ["PrivateModule", "SourceBacked", "WrapsData", "is_private", "source_backed"]
+__all__ = ["PrivateModule", "ProvidesAttack", "SourceBacked", "WrapsData", "is_private", "source_backed"]
 
 
 @runtime_checkable
@@ -25,6 +25,13 @@ def is_private(module: object) -> bool:
     """
     parts = module.modules() if isinstance(module, nn.Module) else [module]
     return any(hasattr(type(part), "privacy_statement") for part in parts)
+
+
+@runtime_checkable
+class ProvidesAttack(Protocol):
+    """A module that knows which attack it should be judged under."""
+
+    def evaluation_attack(self) -> Any: ...
 
 
 @runtime_checkable

@@ -21,6 +21,7 @@ from lightning_robust.evaluation import AttackProbe, Predictor, named_loaders
 from lightning_robust.facts import DataFacts
 from lightning_robust.losses._counts import read_counts
 from lightning_robust.metrics._robust import balanced_robust_accuracy, tail_robust_accuracy
+from lightning_robust.protocols import ProvidesAttack
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
 _KEYS = ("robust_accuracy", "balanced_robust_accuracy", "tail_robust_accuracy")
@@ -77,7 +78,7 @@ class AttackEvaluation(EvaluationCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._has_default_attack:
-            self.attack = getattr(pl_module, "_evaluation_attack", lambda: PGD(steps=20))()
+            self.attack = pl_module.evaluation_attack() if isinstance(pl_module, ProvidesAttack) else PGD(steps=20)
         for other in trainer.callbacks:  # type: ignore[attr-defined]
             is_twin = other is not self and isinstance(other, AttackEvaluation) and other.name == self.name
             if is_twin and set(other.stages) & set(self.stages):

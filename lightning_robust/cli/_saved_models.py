@@ -10,10 +10,9 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 
+from lightning_robust.checkpoint import RECORD_KEY, read_checkpoint
 from lightning_robust.cli._stored_settings import OTHER_WEIGHTS
-from lightning_robust.facts import DataFacts
 from lightning_robust.methods import ERM, RobustModule
-from lightning_robust.methods._checkpoint import RECORD_KEY, read_checkpoint
 from lightning_robust.models import TimmClassifier
 from lightning_robust.protocols import WrapsData
 
@@ -91,9 +90,7 @@ def _named_network(
                 f"would be random. Fine-tune it first (fit --model ERM --model.model {name} --model.pretrained true), "
                 "or give its weights with --ckpt_path."
             )
-    module.facts = DataFacts(facts)
-    module._build_network(download=not has_weights)
-    return module
+    return module.build(facts, download=not has_weights)
 
 
 def _read_weights(path: Path) -> Mapping[str, Any]:

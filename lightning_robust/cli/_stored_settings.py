@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from lightning.pytorch import Callback
 
-from lightning_robust.methods._checkpoint import DATA_SETTINGS_KEY, read_checkpoint, read_record
+from lightning_robust.checkpoint import DATA_SETTINGS_KEY, read_checkpoint, read_record
 from lightning_robust.workflows._trial import LENGTH_OPTIONS
 
 OTHER_WEIGHTS = "For weights saved elsewhere, name their network with --model."

@@ -11,6 +11,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveCon
 
 from lightning_robust._files import printable
 from lightning_robust._lightning import save_without_waiting_for_validation
+from lightning_robust.checkpoint import TRAINING_ONLY_ARGUMENTS, RunRecord
 from lightning_robust.cli._parser import Parser
 from lightning_robust.cli._predictions import write_predictions
 from lightning_robust.cli._stored_settings import (
@@ -22,7 +23,6 @@ from lightning_robust.cli._stored_settings import (
 from lightning_robust.config._arguments import class_path
 from lightning_robust.config._specs import import_named_classes
 from lightning_robust.methods import RobustModule
-from lightning_robust.methods._checkpoint import TRAINING_ONLY_ARGUMENTS
 from lightning_robust.workflows._trial import DEFAULT_EPOCHS
 
 
@@ -82,8 +82,7 @@ class _CLI(LightningCLI):
         if self._record is not None:
             self._check_against_checkpoint(self._record)
             # Built now, a pretrained network does not download the weights that the checkpoint replaces.
-            self.model._source_state = self._record.get("source_state")
-            self.model._restore_facts(self._record["facts"])
+            self.model.restore(RunRecord.from_dict(self._record))
         trainer: Any = self.trainer
         if self.config[self._command].ckpt_path == "last":
             trainer.callbacks.append(_RequireLastCheckpoint())
@@ -122,16 +121,14 @@ class _CLI(LightningCLI):
             {self._command: {"model": record["class_path"], "data": "LightningDataModule"}}
         )
         for name, kind in record["objects"].items():
-            if name in self.model._restored_arguments or given.get(name) != defaults[self._command].model.init_args.get(
-                name
-            ):
+            if given.get(name) != defaults[self._command].model.init_args.get(name):
                 continue
             if self._command == "fit" or name not in TRAINING_ONLY_ARGUMENTS:
                 raise ValueError(
                     f"The checkpoint's module was built in Python with `{name}` ({kind}), which a checkpoint cannot "
                     f"store. Name its class with --model.{name}, or use load_from_checkpoint in Python."
                 )
-            self.model._missing_objects[name] = kind
+            self.model.missing_objects[name] = kind
 
 
 def _rate(arguments: Mapping[str, Any]) -> float | None:

@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_robust.tasks import Task
+
 _PACKAGE = "lightning_robust"
 _LONGEST_LIST = 100_000
 
@@ -88,7 +90,12 @@ def describe_importable(instance: Any) -> dict[str, Any]:
         raise NotPlainError
     if cls.__module__.split(".")[0] == _PACKAGE:
         return describe(instance)
-    stored, arguments = getattr(instance, "hparams", {}), {}
+    return describe_attributes(instance)
+
+
+def describe_attributes(instance: Any) -> dict[str, Any]:
+    """`instance` as its class, with each constructor argument read from its hparams or attributes."""
+    cls, stored, arguments = type(instance), getattr(instance, "hparams", {}), {}
     for name, parameter in inspect.signature(cls).parameters.items():
         is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         if not is_named or not (name in stored or hasattr(instance, name)):
@@ -117,7 +124,7 @@ def trusted_class(path: str) -> type:
     is_known = is_own or module_name.split(".")[0] in ("torch", "torchvision", "timm")
     cls = getattr(import_module(module_name) if is_known else sys.modules.get(module_name), name, None)
     if isinstance(cls, type) and (
-        issubclass(cls, nn.Module | Optimizer | LRScheduler) or cls.__module__.split(".")[0] == _PACKAGE
+        issubclass(cls, nn.Module | Optimizer | LRScheduler | Task) or cls.__module__.split(".")[0] == _PACKAGE
     ):
         return cls
     raise NotPlainError(path)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_robust._checks import one_of
 from lightning_robust._lightning import checkpoint_being_restored, loader_source, restore_nested_hyperparameters
 from lightning_robust.batch import unpack_batch
+from lightning_robust.callbacks._attached import attach, detach
 from lightning_robust.callbacks._corruption import CorruptionEvaluation
 from lightning_robust.corruptions._corrupt import check_shape
 from lightning_robust.corruptions._suite import DEFAULT_CORRUPTIONS, Suite
@@ -164,11 +165,7 @@ class CorruptedDataModule(LightningDataModule):
         # A Trainer keeps its last DataModule when it is given dataloaders, which may be corrupted already.
         if loader_source(trainer, trainer.state.fn.value).instance is not self:
             return
-        for callback in self.evaluation_callbacks():
-            if not any(isinstance(present, type(callback)) for present in trainer.callbacks):
-                trainer.callbacks.insert(0, callback)
-            if callback in trainer.callbacks:
-                callback._attached_by_data = callback._attached_by_module = True  # type: ignore[attr-defined]
+        attach(trainer, self.evaluation_callbacks(), first=True)
         if self.evaluation not in trainer.callbacks:
             warnings.warn(
                 "The Trainer has a CorruptionEvaluation, so the corruptions and options of CorruptedDataModule are "
@@ -179,7 +176,8 @@ class CorruptedDataModule(LightningDataModule):
     def _detach_callbacks(self) -> None:
         trainer: Any = self.trainer
         if trainer is not None:
-            trainer.callbacks = [own for own in trainer.callbacks if not getattr(own, "_attached_by_data", False)]
+            kinds = tuple(type(callback) for callback in self.evaluation_callbacks())
+            detach(trainer, [callback for callback in trainer.callbacks if isinstance(callback, kinds)])
 
 
 class _InnerState(Callback):

@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
-from torch.utils.data import DataLoader, WeightedRandomSampler
+from torch.utils.data import WeightedRandomSampler
 
-from lightning_robust._lightning import through_transfer_hooks
+from lightning_robust._labels import hard_labels
+from lightning_robust._lightning import loader_source, through_transfer_hooks
 from lightning_robust._passes import forked_rng
 from lightning_robust.batch import Batch
-from lightning_robust.callbacks._clean_reference import indexed_samples
+from lightning_robust.evaluation import LoaderView
 from lightning_robust.methods._discovery import Discovery
 from lightning_robust.methods._side_data import has_transfer_hooks
+from lightning_robust.tasks import Multiclass
 
 
 class BalancedDraws:
@@ -25,8 +26,12 @@ class BalancedDraws:
     def __init__(self, module: LightningModule, unpack: Callable[[Any], Batch]) -> None:
         self._module, self._unpack = module, unpack
         with forked_rng(torch.device("cpu")):
-            training = _TrainingData(module.trainer, "fit", unpack, None, num_classes=None, private=False)
-            self._loader, self._dataset, labels = training.labelled_samples()
+            self._view = LoaderView(loader := loader_source(module.trainer, "fit").dataloader())
+            self._view.samples("A class-balanced draw")
+            target, _ = Discovery(lambda: loader, unpack, task=Multiclass(), private=False).read_labels(
+                with_groups=False
+            )
+        labels = hard_labels(target)
         self._chances = 1 / labels.bincount()[labels].double()
         self._batches: Iterator[Any] | None = None
 
@@ -50,24 +55,7 @@ class BalancedDraws:
 
     def _stream(self, size: int, generator: torch.Generator) -> Iterator[Any]:
         draws = size * (len(self._chances) // size + 1)
-        loader = DataLoader(
-            self._dataset,
-            size,
-            sampler=WeightedRandomSampler(self._chances, draws, generator=generator),  # type: ignore[arg-type]
-            num_workers=self._loader.num_workers,
-            collate_fn=self._loader.collate_fn,
-            worker_init_fn=self._loader.worker_init_fn,
-            multiprocessing_context=self._loader.multiprocessing_context,
-            generator=generator,
-        )
+        sampler = WeightedRandomSampler(self._chances, draws, generator=generator)  # type: ignore[arg-type]
+        loader = self._view.dataloader(size, sampler=sampler, generator=generator)
         while True:
             yield from loader
-
-
-class _TrainingData(Discovery):
-    def labelled_samples(self) -> tuple[DataLoader, Any, Tensor]:
-        """The training dataloader, the samples that it may yield, and their labels."""
-        loader = self._loader()
-        dataset = indexed_samples(loader, "A class-balanced draw")
-        labels, _ = self._read_labels(with_groups=False)
-        return loader, dataset, labels.argmax(1) if labels.ndim == 2 else labels

@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 from lightning_robust._checks import indices_in_range
 from lightning_robust._distributed import rank
-from lightning_robust._lightning import loader_source
 from lightning_robust._passes import evaluation_mode, forked_rng
-from lightning_robust.batch import Batch, unpack_inputs
+from lightning_robust.batch import Batch
+from lightning_robust.evaluation import LoaderView, named_loaders
 from lightning_robust.facts import DataFacts
+from lightning_robust.tasks import Task
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
 COUNTS = ("class_counts", "group_class_counts")
@@ -28,32 +28,24 @@ def declared_facts(datamodule: Any, *, private: bool) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value is not None and not callable(value)}
 
 
-def check_logits(logits: Any) -> Tensor:
-    """`logits`, if a network's output is one score per sample and class."""
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-        got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise ValueError(
-            f"The network returned {got}. It must return a tensor with one logit per class, (batch, classes), "
-            "also for two classes."
-        )
-    return logits
-
-
 class Discovery:
     """Answers for facts that nobody declared: from the dataset's labels, else from one announced pass."""
 
     def __init__(
         self,
-        trainer: Trainer,
-        stage: str,
+        make_loader: Callable[[], Any],
         unpack: Callable[[Any], Batch],
-        network: nn.Module | None,
         *,
-        num_classes: int | None,
+        task: Task,
         private: bool,
+        stage: str = "fit",
+        network: nn.Module | None = None,
+        known: Mapping[str, Any] | None = None,
     ) -> None:
-        self._trainer, self._stage, self._unpack, self._network = trainer, stage, unpack, network
-        self._num_classes, self._private = num_classes, private
+        self._make_loader, self._unpack, self._task, self._private = make_loader, unpack, task, private
+        self._stage, self._network = stage, network
+        sizes = DataFacts(known).known()
+        self._num_classes, self._num_groups = sizes.get("num_classes"), sizes.get("num_groups")
         self._labels: tuple[Tensor, Tensor | None] | None = None
 
     def __call__(self, name: str) -> dict[str, Any]:
@@ -67,7 +59,7 @@ class Discovery:
                 return {name: self._sample_inputs().shape[1:]}
             if name == "num_classes":
                 return {name: self._count_classes()}
-            return self._count_samples(with_groups="group" in name) if self._stage == "fit" else {}
+            return self._count_samples(name) if self._stage == "fit" else {}
 
     def _count_classes(self) -> int:
         if self._num_classes is None:
@@ -75,61 +67,62 @@ class Discovery:
                 weight, inputs = next(self._network.parameters(), torch.empty(0)), self._sample_inputs()
                 inputs = inputs.to(weight if inputs.is_floating_point() else weight.device)
                 with torch.no_grad(), evaluation_mode(self._network):
-                    self._num_classes = int(check_logits(self._network(inputs)).shape[1])
+                    outputs = self._task.outputs(self._network, inputs)
+                self._num_classes = outputs.shape[1] if outputs.ndim > 1 else 1
             elif self._stage == "predict":
                 raise ValueError("The network is not built yet. Pass `ckpt_path`, or `num_classes`.")
             else:
-                target, _ = self._read_labels(with_groups=False)
-                self._num_classes = target.shape[1] if target.ndim == 2 else max(2, int(target.max()) + 1)
+                target, _ = self.read_labels(with_groups=False)
+                self._num_classes = self._task.num_outputs(target)
         return self._num_classes
 
-    def _count_samples(self, *, with_groups: bool) -> dict[str, Any]:
-        num_classes = self._count_classes()
-        target, groups = self._read_labels(with_groups=with_groups)
-        target = target.argmax(1) if target.ndim == 2 else target
-        indices_in_range("label", target, num_classes)
-        found: dict[str, Any] = {"class_counts": target.bincount(minlength=num_classes)}
+    def _count_samples(self, wanted: str) -> dict[str, Any]:
+        target, groups = self.read_labels(with_groups="group" in wanted)
+        found: dict[str, Any] = {}
         if groups is not None:
-            num_groups = getattr(self._trainer.datamodule, "num_groups", None) or int(groups.max()) + 1  # type: ignore[attr-defined]
+            found["num_groups"] = num_groups = self._num_groups or int(groups.max()) + 1
             indices_in_range("group", groups, num_groups)
-            cells = (groups * num_classes + target).bincount(minlength=num_groups * num_classes)
-            found.update(num_groups=num_groups, group_class_counts=cells.view(num_groups, num_classes))
+        if (labels := self._task.classes(target)) is not None:
+            num_classes = self._count_classes()
+            indices_in_range("label", labels, num_classes)
+            found["class_counts"] = labels.bincount(minlength=num_classes)
+            if groups is not None:
+                cells = (groups * num_classes + labels).bincount(minlength=num_groups * num_classes)
+                found["group_class_counts"] = cells.view(num_groups, num_classes)
+        elif wanted in COUNTS:
+            raise ValueError(
+                f"The criterion or a penalty needs `{wanted}`, and the task {type(self._task).__name__} has no "
+                "classes. Leave it out."
+            )
         return {name: value for name, value in found.items() if not (self._private and name in COUNTS)}
 
-    def _loader(self) -> Any:
-        loader = loader_source(self._trainer, self._stage).dataloader()
-        if self._stage != "fit" and isinstance(loader, Mapping):
-            return next(iter(loader.values()))
-        is_list_of_loaders = isinstance(loader, list | tuple) and isinstance(loader[0], DataLoader)
-        return loader[0] if self._stage != "fit" and is_list_of_loaders else loader
+    def _view(self) -> LoaderView:
+        loader = self._make_loader()
+        return LoaderView(loader if self._stage == "fit" else next(iter(named_loaders(loader).values())))
 
     def _sample_inputs(self) -> Tensor:
-        loader = self._loader()
-        if _is_indexed(loader) and len(loader.dataset):
-            batch = loader.collate_fn([loader.dataset[0]] * 2)
-        elif (batch := next(iter(_repeatable(loader)), None)) is None:
+        view = self._view()
+        if view.is_indexed and len(view.positions):
+            batch = view.collate([0, 0])
+        elif (batch := next(iter(view.loader), None)) is None:
             raise ValueError("The dataloader is empty. Give it at least one sample.")
-        return unpack_inputs(batch) if self._stage == "predict" else self._unpack(batch).inputs
+        return self._task.unpack_inputs(batch) if self._stage == "predict" else self._unpack(batch).inputs
 
-    def _read_labels(self, *, with_groups: bool) -> tuple[Tensor, Tensor | None]:
+    def read_labels(self, *, with_groups: bool) -> tuple[Tensor, Tensor | None]:
+        """The targets and groups of the samples that the loader may draw, in the dataset's order."""
         if self._labels is not None:
             return self._labels
-        loader = self._loader()
-        # A sampler that leaves samples out makes the dataset's own labels a wrong count.
-        rows = getattr(getattr(loader, "sampler", None), "indices", None)
-        dataset = loader.dataset if _is_indexed(loader) else None
-        dataset = dataset if dataset is None or rows is None else Subset(dataset, rows)
+        view = self._view()
+        dataset = view.samples("Counting") if view.is_indexed else None
         stored = self._stored_labels(dataset)
         is_enough = stored is not None and (stored[1] is not None or not with_groups)
-        if stored is not None and is_enough and self._are_served(stored, dataset, loader.collate_fn):
+        if stored is not None and is_enough and self._are_served(stored, dataset, view.loader.collate_fn):
             return stored
         if rank() == 0:
             _log.info(
                 "Reading the labels in one pass over the data. Declare `class_counts` on a DataModule to skip it."
             )
-        if dataset is not None:
-            loader = DataLoader(dataset, 256, collate_fn=loader.collate_fn, num_workers=loader.num_workers)
-        labels = [self._unpack(batch)[1:] for batch in _repeatable(loader)]
+        labels = [self._unpack(batch)[1:] for batch in view.dataloader(256)]
         if not labels:
             raise ValueError("The dataloader is empty. Give it at least one sample.")
         groups = [group for _, group in labels if group is not None]
@@ -166,17 +159,3 @@ class Discovery:
         except (TypeError, ValueError, RuntimeError):
             return None
         return (target.long(), groups) if target.shape == (len(dataset),) else None
-
-
-def _is_indexed(loader: Any) -> bool:
-    is_batched = isinstance(loader, DataLoader) and loader.batch_sampler is not None
-    return is_batched and not isinstance(loader.dataset, IterableDataset)
-
-
-def _repeatable(loader: Any) -> Any:
-    if hasattr(loader, "__next__"):
-        raise ValueError(
-            "The data is an iterator, which reading its labels would use up. Use a DataLoader, or a DataModule "
-            "with the attributes `num_classes`, `input_shape` and `class_counts`."
-        )
-    return loader

@@ -17,6 +17,7 @@ from lightning_robust.batch import Batch
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.models import find_head
 from lightning_robust.schedules import ProgressSchedule
+from lightning_robust.tasks import Multiclass
 
 
 def training_length(trainer: Trainer) -> int:
@@ -43,6 +44,8 @@ class HeadRetraining(RobustModule):
             optimizer's own for GML, and a twentieth of it for LOS. `scheduler` and `criterion` apply to the
             first stage.
     """
+
+    supported_tasks = (Multiclass,)
 
     # The default `head_learning_rate`, as a multiple of the optimizer's.
     _relative_head_rate: ClassVar[float] = 1.0

@@ -22,6 +22,7 @@ from lightning_robust.methods.base import RobustModule
 from lightning_robust.metrics._geometry import smallest_class_angle
 from lightning_robust.penalties._simplex import class_vectors
 from lightning_robust.sharpness import PerturbedNetwork, weight_gradients
+from lightning_robust.tasks import Multiclass
 
 _EVALUATION_STEPS = 20
 
@@ -38,6 +39,8 @@ class AdversarialTraining(RobustModule):
         weight_perturbation: AWP's γ, usually 0.01. Each weight tensor of rank 2 or more moves by γ·‖W‖ along
             its unit gradient, and the gradient taken there updates the weights. At 0 there is no such step.
     """
+
+    supported_tasks = (Multiclass,)
 
     def __init__(
         self,
@@ -73,9 +76,10 @@ class AdversarialTraining(RobustModule):
 
     def evaluation_callbacks(self) -> list[Callback]:
         # Further dataloaders hold other data, such as shifted images that may lie outside the attack's bounds.
-        return [AttackEvaluation(self._evaluation_attack(), dataloaders=[0])]
+        return [AttackEvaluation(self.evaluation_attack(), dataloaders=[0])]
 
-    def _evaluation_attack(self) -> PGD:
+    def evaluation_attack(self) -> PGD:
+        """The attack that an `AttackEvaluation` without one of its own uses on this module."""
         return PGD(self.attack.eps, steps=_EVALUATION_STEPS, norm=self.attack.norm, bounds=self.attack.bounds)
 
     def _attack_loss(self, logits: Tensor, target: Tensor, *, exact: bool = False) -> Tensor:
@@ -97,7 +101,7 @@ class AdversarialTraining(RobustModule):
         def checked_objective(logits: Tensor) -> Tensor:
             nonlocal is_checked
             if not is_checked:
-                self._check_labels(logits, batch.target)
+                self._checked(logits, batch.target)
                 is_checked = True
             return objective(logits)
 

@@ -1,7 +1,7 @@
 """The one training loop."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, Literal
 
@@ -15,21 +15,24 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_robust._checks import number, one_of
 from lightning_robust._distributed import broadcast_from_first_rank
-from lightning_robust._lightning import redraw_resumed_epoch
+from lightning_robust._lightning import attached_trainer, redraw_resumed_epoch
 from lightning_robust._passes import forked_rng, frozen_statistics
 from lightning_robust.batch import Batch
-from lightning_robust.losses._base import Criterion, CrossEntropyLoss, LossFunction, per_sample_losses
-from lightning_robust.methods._checkpoint import RECORD_KEY, pass_again_message, read_record
-from lightning_robust.methods._classifier import Classifier
+from lightning_robust.checkpoint import RunRecord
+from lightning_robust.checkpoint._arguments import pass_again_message
+from lightning_robust.losses._base import Criterion, LossFunction, per_sample_losses
 from lightning_robust.methods._loss_watch import NON_FINITE_REMEDY, LossWatch
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
+from lightning_robust.methods._task_module import TaskModule
 from lightning_robust.methods._trainer_support import support_stock_callbacks
+from lightning_robust.models._spec import NetworkSpec
 from lightning_robust.penalties import Penalty, Step
 from lightning_robust.schedules import ProgressSchedule
 from lightning_robust.sharpness import PerturbedNetwork
+from lightning_robust.tasks import Task
 
 
-class RobustModule(Classifier):
+class RobustModule(TaskModule):
     """Base of every method. A subclass writes `training_loss`; this class takes the optimizer's steps.
 
     Optimization is manual, yet `gradient_clip_val`, `accumulate_grad_batches`, schedulers, mixed precision
@@ -38,14 +41,15 @@ class RobustModule(Classifier):
     Args:
         model: An nn.Module that returns logits, which is trained in place; or ``linear``, ``mlp``, ``cnn``,
             ``strided_cnn``, ``resnet32`` or a timm name, built to fit the data. ``auto`` picks ``cnn`` or ``mlp``.
-        criterion: Maps logits and labels to one loss per sample. Cross-entropy by default.
+        task: What is predicted: ``multiclass``, or a `lightning_robust.tasks.Task`.
+        criterion: Maps outputs and targets to one loss per sample. By default the task's, such as cross-entropy.
         penalties: Terms added to the loss.
         optimizer: Makes the optimizer from the trainable parameters. AdamW by default.
         scheduler: Makes a learning-rate scheduler from the optimizer.
         learning_rate: Replaces the optimizer's own rate. Lightning's learning-rate finder sets this.
         scheduler_interval: When the scheduler steps. Those in `lightning_robust.schedules` always step per step.
         scheduler_monitor: The logged key that ReduceLROnPlateau follows.
-        num_classes: Only needed where the data does not show it.
+        num_classes: The number of outputs. Only needed where the data does not show it.
         pretrained: Start a timm network from its published weights.
         freeze_backbone: Train the head alone, with the rest in eval mode.
         head: The name of the network's last layer, if it is not the last nn.Linear.
@@ -56,6 +60,7 @@ class RobustModule(Classifier):
         self,
         model: str | nn.Module = "auto",
         *,
+        task: str | Task = "multiclass",
         criterion: Criterion | nn.Module | LossFunction | None = None,
         penalties: Sequence[Penalty] = (),
         # With AdamW as the default value, jsonargparse would hand its weight decay on to any other optimizer.
@@ -70,14 +75,10 @@ class RobustModule(Classifier):
         head: str | None = None,
         model_options: dict[str, Any] | None = None,
     ) -> None:
-        super().__init__(
-            model,
-            num_classes=num_classes,
-            pretrained=pretrained,
-            freeze_backbone=freeze_backbone,
-            head=head,
-            model_options=model_options,
+        spec = NetworkSpec(
+            model, pretrained=pretrained, options=model_options, freeze_backbone=freeze_backbone, head=head
         )
+        super().__init__(model, spec, task, num_classes)
         self.automatic_optimization = False
         if isinstance(criterion, type) or not (criterion is None or callable(criterion)):
             raise TypeError(f"`criterion` is {criterion!r:.80}. Pass an instance, such as BalancedSoftmaxLoss().")
@@ -91,13 +92,12 @@ class RobustModule(Classifier):
                     f"`{name}` is a {type(factory).__name__}, but must be a callable that makes one, such as "
                     "functools.partial(torch.optim.SGD, lr=0.1) for the optimizer."
                 )
-        self.criterion: LossFunction = CrossEntropyLoss() if criterion is None else criterion
+        self.criterion: LossFunction = self.task.criterion() if criterion is None else criterion
         self.penalties: Any = nn.ModuleList(penalties)
         self.learning_rate = None if learning_rate is None else number("learning_rate", learning_rate, above=0)
         self.scheduler_interval = one_of("scheduler_interval", scheduler_interval, ("epoch", "step"))
         self.scheduler_monitor = scheduler_monitor
         self._make_optimizer, self._make_scheduler = optimizer or AdamW, scheduler
-        self._run_seed = 0
         self._total_steps = math.inf
         self._loss_watch = LossWatch()
 
@@ -149,8 +149,7 @@ class RobustModule(Classifier):
                 extra_pass.enter_context(forked_rng(self.device))
             with ExitStack() as watching:
                 watched = [watching.enter_context(penalty.watch(network)) for penalty in penalties]
-                logits = network(batch.inputs)
-            self._check_labels(logits, batch.target)
+                logits = self._checked(self.task.outputs(network, batch.inputs), batch.target)
             total = loss = (task_loss or self.task_loss)(logits, batch)
             seen = {"model": network, "logits": logits, "task_loss": loss, **batch._asdict()}
             for penalty, recorded in zip(penalties, watched, strict=True):
@@ -184,9 +183,9 @@ class RobustModule(Classifier):
                 "whole weights and gradients on every rank. Use strategy='ddp'."
             )
         if stage == "fit":
-            if self._missing_objects:
-                raise ValueError(pass_again_message(self._missing_objects))
-            self._run_seed = self.trainer.strategy.broadcast(int(torch.randint(2**62, ())))
+            if self.missing_objects:
+                raise ValueError(pass_again_message(self.missing_objects))
+            self.record.run_seed = self.trainer.strategy.broadcast(int(torch.randint(2**62, ())))
             self._loss_watch = LossWatch()
         super().setup(stage)
         if stage == "fit":
@@ -208,7 +207,7 @@ class RobustModule(Classifier):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": interval}}
 
     def on_train_start(self) -> None:
-        self._has_trained_on_facts = True
+        super().on_train_start()
         steps = self.trainer.estimated_stepping_batches
         self._total_steps = steps if steps >= 0 else math.inf
         for config in self.trainer.lr_scheduler_configs:
@@ -272,15 +271,14 @@ class RobustModule(Classifier):
         if not all(weight.isfinite().all() for weight in self.model.parameters()):
             raise FloatingPointError(f"The weights are non-finite, so they were not saved. {NON_FINITE_REMEDY}")
         super().on_save_checkpoint(checkpoint)
-        checkpoint[RECORD_KEY]["run_seed"] = self._run_seed
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self._run_seed = read_record(checkpoint)["run_seed"]
-
-    def _restore_facts(self, facts: Mapping[str, Any]) -> None:
-        super()._restore_facts(facts)
+    def restore(self, record: RunRecord) -> None:
+        super().restore(record)
         self.prepare()
+
+    @property
+    def _run_seed(self) -> int:
+        return self.record.run_seed
 
     @property
     def _optimizer(self) -> Any:
@@ -288,7 +286,7 @@ class RobustModule(Classifier):
 
     @property
     def _scaler(self) -> Any:
-        return None if self._trainer is None else getattr(self.trainer.precision_plugin, "scaler", None)
+        return None if attached_trainer(self) is None else getattr(self.trainer.precision_plugin, "scaler", None)
 
     def _step_schedulers(self, interval: str, *, on_plateau: bool = False) -> None:
         for config in self.trainer.lr_scheduler_configs:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from lightning_robust.batch import Batch
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.penalties._confusion import ConfusionSpectralPenalty
+from lightning_robust.tasks import Multiclass
 
 
 class CAR(RobustModule):
@@ -23,6 +24,8 @@ class CAR(RobustModule):
         present_only: Update only the columns of the classes in the batch. By default the others fade.
         norm: ``worst_class`` takes the largest column sum of Ĉ Λ, a class's whole error, in place of the spectral norm.
     """
+
+    supported_tasks = (Multiclass,)
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ from lightning_robust.methods.base import RobustModule
 from lightning_robust.models import find_head, forward_with_features
 from lightning_robust.models._cosine import use_cosine_head
 from lightning_robust.models._head import recording_inputs
+from lightning_robust.tasks import Multiclass
 
 _PROJECTOR_WIDTH = 512
 
@@ -41,6 +42,8 @@ class ConCutMix(RobustModule):
         cosine_scale: The scale of the cosine head that replaces the linear one; None keeps the linear head.
         view: Makes one random view of a batch of images. By default it crops and jitters each image.
     """
+
+    supported_tasks = (Multiclass,)
 
     def __init__(
         self,

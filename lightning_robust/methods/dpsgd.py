@@ -14,7 +14,7 @@ from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust._files import write_json
 from lightning_robust._lightning import observe_delivered_batches, through_transfer_hooks
 from lightning_robust.batch import Batch
-from lightning_robust.methods._checkpoint import RECORD_KEY
+from lightning_robust.checkpoint import RECORD_KEY
 from lightning_robust.methods._private_budget import (
     RunPlan,
     allowance,
@@ -32,6 +32,7 @@ from lightning_robust.privacy._clipping import clipping_rule
 from lightning_robust.privacy._ledger import Ledger
 from lightning_robust.privacy._randomness import run_randomness
 from lightning_robust.privacy._statement import privacy_statement, set_aside_if_higher
+from lightning_robust.tasks import Multiclass
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
 STATEMENT_FILE = "privacy_statement.json"
@@ -58,7 +59,7 @@ class DPSGD(RobustModule):
         insecure_seed: Makes draws and noise reproducible, for tests. This voids the guarantee.
     """
 
-    _private = True
+    supported_tasks = (Multiclass,)
 
     def __init__(
         self,
@@ -161,7 +162,7 @@ class DPSGD(RobustModule):
 
     def adapt_model(self, model: nn.Module) -> nn.Module:
         if layers := len(batch_norm_layers(model)):
-            is_trained = self._model_options["pretrained"] or self.freeze_backbone
+            is_trained = self.network_spec.pretrained or self.freeze_backbone
             if self.batch_norm == "replace" or (self.batch_norm == "auto" and not is_trained):
                 replace_batch_norm(model)
             frozen = [layer.eval() for layer in batch_norm_layers(model)]

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from lightning_robust.batch import Batch
 from lightning_robust.methods._grouped import GroupedModule
 from lightning_robust.penalties._group_gap import Gap, GroupGapPenalty
+from lightning_robust.tasks import Multiclass
 
 
 class FairReg(GroupedModule):
@@ -17,6 +18,8 @@ class FairReg(GroupedModule):
         weight: μ. At 0 this is :class:`ERM`.
         gap: What the penalty compares between groups.
     """
+
+    supported_tasks = (Multiclass,)
 
     def __init__(
         self, model: str | nn.Module = "auto", *, weight: float = 1.0, gap: Gap = "probability_per_label", **kwargs: Any

@@ -15,6 +15,7 @@ from lightning_robust.losses._sample_weights import (
 from lightning_robust.methods._grouped import GroupedModule
 from lightning_robust.models._head import find_head, recording_inputs
 from lightning_robust.sharpness import perturb
+from lightning_robust.tasks import Multiclass
 
 
 class FairSAM(GroupedModule):
@@ -29,6 +30,8 @@ class FairSAM(GroupedModule):
         sharpness: ``first_order`` is free. ``second_order`` costs three more forward passes, in fp32.
         probe_std: The standard deviation, per weight, of the second-order estimate's random probe.
     """
+
+    supported_tasks = (Multiclass,)
 
     def __init__(
         self,
@@ -78,7 +81,7 @@ class FairSAM(GroupedModule):
         return self.objective(self.model, batch, update=False, task_loss=weighted_loss)
 
     def _checked_losses(self, logits: Tensor, target: Tensor) -> Tensor:
-        self._check_labels(logits, target)
+        self._checked(logits, target)
         return self.sample_losses(logits, target)
 
 

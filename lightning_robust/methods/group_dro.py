@@ -57,7 +57,8 @@ class GroupDRO(GroupedModule):
     def task_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         losses, cells = self.sample_losses(logits, batch.target).float(), self._groups(batch)
         if self.by == "group_and_label":
-            labels = batch.target if batch.target.ndim == 1 else batch.target.argmax(1)
+            if (labels := self.task.classes(batch.target)) is None:
+                raise ValueError(f"The task {type(self.task).__name__} has no classes to group by. Use by='group'.")
             cells = cells * self.log_weights.shape[1] + labels
         own = losses.new_zeros(2, self.log_weights.numel())
         sums, sizes = sum_over_ranks(own.index_add(1, cells, torch.stack([losses.detach(), torch.ones_like(losses)])))

@@ -8,6 +8,7 @@ from lightning_robust.batch import Batch
 from lightning_robust.methods._warm_up import warn_if_still_warming_up
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.penalties._domains import InvariancePenalty
+from lightning_robust.tasks import Multiclass
 
 
 class IRMv1(RobustModule):
@@ -20,6 +21,8 @@ class IRMv1(RobustModule):
         weight: λ. At 0 this is :class:`ERM`.
         warmup: The share of training that passes without the penalty.
     """
+
+    supported_tasks = (Multiclass,)
 
     def __init__(
         self, model: str | nn.Module = "auto", *, weight: float = 1.0, warmup: float = 0.2, **kwargs: Any

@@ -12,6 +12,7 @@ from lightning_robust.losses._reweighted import class_balanced_weights
 from lightning_robust.methods._stages import training_length
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.models._cosine import use_cosine_head
+from lightning_robust.tasks import Multiclass
 
 
 class LDAM(RobustModule):
@@ -24,6 +25,8 @@ class LDAM(RobustModule):
         reweight_after: The fraction of training after which class-balanced weights apply. At 1 they never do.
         overlap: b in the weights (1 − b)/(1 − b^n).
     """
+
+    supported_tasks = (Multiclass,)
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
 from lightning_robust._checks import number, whole_number
+from lightning_robust._lightning import attached_trainer
 from lightning_robust._passes import evaluation_mode, forked_rng
 from lightning_robust.attacks._isolation import at_least_fp32, isolated
 from lightning_robust.attacks._objectives import hard_labels
@@ -75,7 +76,9 @@ class MCAT(AdversarialTraining):
             self.penalties.append(SimplexGeometryPenalty(self.geometry_weight))
 
     def adversarial_examples(self, batch: Batch) -> Tensor:
-        is_warming_up = self._trainer is not None and self.trainer.training and self.current_epoch < self.warmup_epochs
+        is_warming_up = (
+            attached_trainer(self) is not None and self.trainer.training and self.current_epoch < self.warmup_epochs
+        )
         if self.manifold_weight == 0 or is_warming_up or not self.manifolds.is_fitted:
             return super().adversarial_examples(batch)
         labels, codes = hard_labels(batch.target), None
@@ -94,7 +97,7 @@ class MCAT(AdversarialTraining):
             return torch.full((len(inputs),), torch.nan, device=inputs.device)
         with isolated(self.model, inputs.device, full_precision=True), torch.no_grad():
             logits, features = forward_with_features(self.model, at_least_fp32(inputs), head=self.head)
-            self._check_labels(logits, target)
+            self._checked(logits, target)
             labels = hard_labels(target)
             distances, _ = self.manifolds.distance(features, labels, self.search_steps)
             return distances.masked_fill(~self.manifolds.is_known[labels], torch.nan)
@@ -131,7 +134,7 @@ class MCAT(AdversarialTraining):
         with forked_rng(self.device):
             with torch.no_grad(), evaluation_mode(self.model), self.trainer.precision_plugin.forward_context():
                 logits, features = forward_with_features(self.model, inputs, head=self.head)
-            self._check_labels(logits, target)
+            self._checked(logits, target)
             self._memory.add(features, hard_labels(target), logits.shape[1])
             if self.trainer.is_last_batch or batch_idx + 1 == self.trainer.num_training_batches:
                 features, labels = self._memory.gather()
@@ -170,7 +173,7 @@ class _DriftUnderAttack(EvaluationCallback):
             return {"clean": clean, "adversarial": clean}
         with isolated(module.model, module.device, full_precision=True):
             seed_batch(0, 0, 0, 0, module.device)
-            adversarial = module._evaluation_attack()(module.model, at_least_fp32(batch.inputs), batch.target)
+            adversarial = module.evaluation_attack()(module.model, at_least_fp32(batch.inputs), batch.target)
         return {"clean": clean, "adversarial": module.manifold_distance(adversarial, batch.target)}
 
     def summarise(self, module: LightningModule, columns: Columns, stage: str) -> Mapping[str, Tensor | float]:

@@ -15,8 +15,8 @@ from lightning_robust._distributed import broadcast_from_first_rank, rank, world
 from lightning_robust._lightning import loader_source, through_transfer_hooks
 from lightning_robust._passes import evaluation_mode
 from lightning_robust.batch import Batch
+from lightning_robust.checkpoint import RECORD_KEY, read_record
 from lightning_robust.evaluation import LoaderView
-from lightning_robust.methods._checkpoint import RECORD_KEY, read_record
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
 from lightning_robust.methods._side_data import extra_loader, has_transfer_hooks
 from lightning_robust.methods._warm_up import warn_if_still_warming_up

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from lightning_robust._buffers import resize_buffers_on_load
 from lightning_robust.batch import Batch
 from lightning_robust.methods._grouped import GroupedModule
+from lightning_robust.tasks import Multiclass
 
 
 class Reweighing(GroupedModule):
@@ -16,6 +17,8 @@ class Reweighing(GroupedModule):
     The weights, ``cell_weights`` of shape ``(G, K)``, come from the training set's counts. A pair that does not
     occur there has the weight 1. Where group and label are independent already, this is :class:`ERM`.
     """
+
+    supported_tasks = (Multiclass,)
 
     cell_weights: Tensor
 

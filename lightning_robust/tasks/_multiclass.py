@@ -1,6 +1,6 @@
 """One class per sample."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch.nn import functional as F
 
 from lightning_robust._checks import indices_in_range
 from lightning_robust._labels import check_logits, hard_labels, predicted_labels
+from lightning_robust.batch import Batch, unpack_batch
+from lightning_robust.losses import CrossEntropyLoss
 from lightning_robust.metrics.functional import (
     balanced_accuracy,
     worst_class_accuracy,
@@ -24,6 +26,18 @@ class Multiclass(Task):
     >>> Multiclass().scores(torch.tensor([[0.0, 1.0], [torch.nan, 1.0]]), torch.tensor([1, 1]))["preds"]
     tensor([ 1, -1])
     """
+
+    def unpack(self, batch: Any) -> Batch:
+        return unpack_batch(batch)
+
+    def num_outputs(self, target: Tensor) -> int:
+        return target.shape[1] if target.ndim == 2 else max(2, int(target.max()) + 1)
+
+    def classes(self, target: Tensor) -> Tensor:
+        return hard_labels(target)
+
+    def criterion(self) -> Callable[[Tensor, Tensor], Tensor]:
+        return CrossEntropyLoss() if type(self).losses is Multiclass.losses else self.losses
 
     def read_outputs(self, returned: Any) -> Tensor:
         return check_logits(returned)

@@ -13,8 +13,8 @@ from torch import nn
 
 from lightning_robust._checks import number
 from lightning_robust._files import printable, write_json, write_text
+from lightning_robust.checkpoint import read_checkpoint
 from lightning_robust.config import Spec
-from lightning_robust.methods._checkpoint import read_checkpoint
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.methods.pmh import PMH
 from lightning_robust.nuisance import Eigengap, IsotropicCovariance, IsotropicEstimator, eigengap, isotropic_control

@@ -17,10 +17,10 @@ from torch import nn
 
 from lightning_robust._checks import one_of
 from lightning_robust._files import replacing, write_json
+from lightning_robust.checkpoint import DATA_SETTINGS_KEY
 from lightning_robust.config import Spec
 from lightning_robust.config._arguments import NotPlainError, describe
 from lightning_robust.methods import DPSGD
-from lightning_robust.methods._checkpoint import DATA_SETTINGS_KEY
 from lightning_robust.methods.dpsgd import STATEMENT_FILE
 from lightning_robust.privacy._accounting import Phase, renyi_curve, renyi_to_epsilon
 from lightning_robust.privacy._randomness import Randomness

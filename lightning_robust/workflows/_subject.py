@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_robust._lightning import attached_trainer
 from lightning_robust.batch import Batch, unpack_batch
 from lightning_robust.methods import RobustModule
 from lightning_robust.methods._same_data import encodes_inputs
@@ -51,13 +52,13 @@ class Subject(nn.Module):
         name = type(self.module).__name__
         if not self.is_method:
             return getattr(self.module, "timm_arguments", {}).get("model_name", name)
-        network = self.module._model_name or type(self.network).__name__
+        network = self.module.network_spec.name or type(self.network).__name__
         return name if network == "auto" else f"{name} ({network})"
 
     @property
     def epochs(self) -> int:
         """How long the module's Trainer has trained it; 0 if that is not known."""
-        return getattr(getattr(self.module, "_trainer", None), "current_epoch", 0)
+        return getattr(attached_trainer(self.module), "current_epoch", 0)
 
     def describe(self, name: str | None) -> dict[str, Any]:
         return {"name": name or self.title, "parameters": sum(weight.numel() for weight in self.network.parameters())}
@@ -65,7 +66,7 @@ class Subject(nn.Module):
     def detached_copy(self) -> Any:
         """All that predicting needs, in float32, on the CPU and in eval mode."""
         needed = self.network if type(self.module).forward is RobustModule.forward else self.module
-        trainer = getattr(self.module, "_trainer", None)
+        trainer = attached_trainer(self.module)
         return copy.deepcopy(needed, {id(trainer): None}).to("cpu", torch.float32).eval()
 
     def unpack(self, batch: Any) -> Batch:
@@ -107,7 +108,7 @@ class Subject(nn.Module):
 
 def restore_encoders(subjects: Sequence[Subject], datamodule: Any) -> None:
     """Have `datamodule` prepare inputs as in training, rather than fit a table's encoders afresh."""
-    states = [state for subject in subjects if (state := getattr(subject.module, "_source_state", None))]
+    states = [state for subject in subjects if subject.is_method and (state := subject.module.record.source_state)]
     states = [state for state in states if state["source"]] if encodes_inputs(datamodule) else []
     if any(state["source"] != states[0]["source"] for state in states):
         raise ValueError(DIFFERENT_ENCODINGS)

@@ -6,8 +6,10 @@ import torch
 from torch import nn
 from torch.optim import SGD
 
-from lightning_robust import ERM, SAM, RobustModule
+from lightning_robust import DPSGD, ERM, LDAM, SAM, RobustModule
+from lightning_robust.checkpoint import write_checkpoint
 from lightning_robust.losses import BalancedSoftmaxLoss
+from lightning_robust.protocols import is_private
 from lightning_robust.schedules import StepDecay
 from tests.support import flat_weights, loader, network, quiet_trainer
 
@@ -89,3 +91,39 @@ def test_wrong_files_are_named():
         SAM.load_from_checkpoint("absent.ckpt")
     with pytest.raises(ValueError, match="written by SAM, not ERM"):
         ERM.load_from_checkpoint("a.ckpt")
+
+
+def test_changed_weights_are_written_without_a_trainer():
+    module = SAM.load_from_checkpoint(saved(SAM("mlp", rho=0.3)))
+    module.model.head.bias.data += torch.tensor([0.0, 0.0, 50.0])
+    write_checkpoint(module, "changed.ckpt")
+    assert torch.equal(flat_weights(RobustModule.load_from_checkpoint("changed.ckpt")), flat_weights(module))
+    (scores,) = quiet_trainer().test(SAM("mlp"), loader(), ckpt_path="changed.ckpt", verbose=False)
+    assert scores["test/accuracy"] == pytest.approx(1 / 6)
+
+    write_checkpoint(ERM(plain := network()).build({"class_names": "abc"}), "plain.ckpt")
+    loaded = ERM.load_from_checkpoint("plain.ckpt", model=network(seed=1))
+    assert torch.equal(flat_weights(loaded), flat_weights(plain))
+    assert loaded.facts.class_names == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(("first", "second"), [(ERM, LDAM), (LDAM, SAM), (partial(ERM, freeze_backbone=True), ERM)])
+def test_a_method_starts_from_anothers_network_and_reloads_by_name(first, second):
+    trained = RobustModule.load_from_checkpoint(saved(first("mlp", model_options={"hidden": [5]})))
+    before, inputs = flat_weights(trained), torch.rand(4, 1, 4, 4)
+    module = second.from_module(trained, learning_rate=0.01)
+    assert torch.equal(module.model.head.weight, trained.model.head.weight)
+    path = saved(module, "b.ckpt")
+    assert torch.equal(flat_weights(trained), before)
+    assert 0 < (module.model.hidden1[0].weight - trained.model.hidden1[0].weight).abs().max() < 0.1
+    assert torch.equal(RobustModule.load_from_checkpoint(path)(inputs), module(inputs))
+    fresh = second("mlp", model_options={"hidden": [5]})
+    quiet_trainer().test(fresh, loader(), ckpt_path=path, verbose=False)
+    assert torch.equal(fresh(inputs), module(inputs))
+
+
+def test_spent_privacy_carries_over_to_private_methods_alone():
+    trained = DPSGD.load_from_checkpoint(saved(DPSGD("linear", noise_multiplier=1.0)))
+    write_checkpoint(DPSGD.from_module(trained, noise_multiplier=2.0), "b.ckpt")
+    assert DPSGD.load_from_checkpoint("b.ckpt").epsilon == trained.epsilon > 0
+    assert not is_private(ERM.from_module(trained))

@@ -250,7 +250,7 @@ def test_the_other_lightning_package_is_refused_with_the_fix():
     for arguments in ({"datamodule": Old()}, {"train_dataloaders": Old()}):
         with pytest.raises(TypeError, match=r"from lightning\.pytorch import"):
             quiet_trainer().fit(ERM(), **arguments)
-    with pytest.raises(TypeError, match=r"from lightning\.pytorch import Trainer"):
+    with pytest.raises(TypeError, match="must be a `LightningModule`"):
         pytorch_lightning.Trainer(logger=False).fit(ERM(), loader())
 
 

@@ -91,7 +91,9 @@ class ConfigWriter:
             if "scheduler" not in arguments:
                 arguments = {name: value for name, value in arguments.items() if not name.startswith("scheduler")}
             lost = [
-                name for name in subject.module._objects | subject.module._missing_objects if name in _KEPT_ARGUMENTS
+                name
+                for name in subject.module.record.objects | subject.module.missing_objects
+                if name in _KEPT_ARGUMENTS
             ]
             if lost := [f"`{name}`" for name in lost if name != "model"]:
                 self._caveats.append(f"The config leaves out the Python objects given as {', '.join(lost)}.")

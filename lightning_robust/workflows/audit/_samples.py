@@ -1,6 +1,6 @@
 """The audited samples: each once, in a fixed order, and as random subsets for the costly sections."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset,
 
 from lightning_robust.batch import Batch
 from lightning_robust.methods._discovery import Discovery
+from lightning_robust.tasks import Multiclass
 from lightning_robust.workflows._subject import Subject
 
 
@@ -81,7 +82,13 @@ class Samples:
         """Samples per class in the DataModule's training split, if it has one."""
         if not _overrides(self.datamodule, "train_dataloader"):
             return None
-        discovery = _TrainingLabels(self.datamodule, self.unpack, num_classes)
+        discovery = Discovery(
+            self.datamodule.train_dataloader,
+            self.unpack,
+            task=Multiclass(),
+            private=False,
+            known={"num_classes": num_classes},
+        )
         return discovery("class_counts")["class_counts"].numpy()
 
     def _set_up(self, split: str) -> Any:
@@ -132,18 +139,6 @@ class Samples:
                 "Move that step into `forward`, or audit each alone."
             )
         return modules[0] if _overrides(modules[0], name) else None
-
-
-class _TrainingLabels(Discovery):
-    """The methods' way of counting labels, without a Trainer."""
-
-    def __init__(self, datamodule: Any, unpack: Callable[[Any], Batch], num_classes: int) -> None:
-        trainer: Any = SimpleNamespace(datamodule=datamodule)
-        super().__init__(trainer, "fit", unpack, None, num_classes=num_classes, private=False)
-        self._datamodule = datamodule
-
-    def _loader(self) -> Any:
-        return self._datamodule.train_dataloader()
 
 
 def _overrides(owner: Any, name: str) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lightning_robust import __version__
 from lightning_robust._checks import whole_number
 from lightning_robust._files import write_json
+from lightning_robust._lightning import attached_trainer
 from lightning_robust._passes import forked_rng
 from lightning_robust.methods import RobustModule
 from lightning_robust.methods._discovery import declared_facts
@@ -53,7 +54,7 @@ def export(
     if onnx:
         require_onnx()
     subject = Subject(model)
-    datamodule = datamodule or getattr(getattr(model, "_trainer", None), "datamodule", None)
+    datamodule = datamodule or getattr(attached_trainer(model), "datamodule", None)
     restore_encoders([subject], datamodule)
     facts = {**declared_facts(datamodule, private=True), **subject.facts}
     if (shape := facts.get("input_shape") if input_shape is None else input_shape) is None:

@@ -1,0 +1,354 @@
+"""The part of a method that is not training: it joins a network, a task, the data's facts and a checkpoint."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any, ClassVar, Literal, Self, cast
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from torch import Tensor, nn
+
+from lightning_robust._checks import whole_number
+from lightning_robust._lightning import attached_trainer, built_by_cli, loader_source, set_hyperparameters
+from lightning_robust._passes import forked_rng
+from lightning_robust.batch import Batch
+from lightning_robust.callbacks._attached import attach, detach
+from lightning_robust.callbacks._evaluation import current_evaluation, log_figures
+from lightning_robust.callbacks._records import Records
+from lightning_robust.checkpoint import RECORD_KEY, RunRecord, read_checkpoint, read_record
+from lightning_robust.checkpoint._arguments import revive_arguments, split_arguments
+from lightning_robust.config._arguments import NotPlainError, class_path, constructor_arguments, trusted_class
+from lightning_robust.facts import DataFacts
+from lightning_robust.methods._discovery import Discovery, declared_facts
+from lightning_robust.methods._same_data import TALLIES, check_same_data
+from lightning_robust.models._build import UnbuiltNetwork
+from lightning_robust.models._spec import NetworkSpec
+from lightning_robust.protocols import is_private, source_backed
+from lightning_robust.tasks import Multiclass, Task
+from lightning_robust.tasks._names import as_task
+
+_NETWORK_ARGUMENTS = ("model", "pretrained", "model_options")
+
+
+class TaskModule(LightningModule):
+    """Builds the network from the data, has the task score it, and saves it safely."""
+
+    #: The tasks that the method serves. Any other is refused at set-up.
+    supported_tasks: ClassVar[tuple[type[Task], ...]] = (Task,)
+
+    def __init__(self, model: str | nn.Module, spec: NetworkSpec, task: str | Task, num_classes: int | None) -> None:
+        super().__init__()
+        objects: dict[str, str] = {}
+        if built_by_cli():
+            self.save_hyperparameters()
+        else:
+            plain, objects = split_arguments(constructor_arguments(self))
+            set_hyperparameters(self, plain)
+        self.task, self.network_spec = as_task(task), spec
+        self.model: nn.Module = UnbuiltNetwork(model) if isinstance(model, str) else model
+        self.facts = DataFacts({} if num_classes is None else {"num_classes": whole_number("num_classes", num_classes)})
+        self.record = RunRecord(class_path(type(self)), type(self.task).__name__, objects=objects)
+        #: Training-only objects that the checkpoint's module had, and that were not passed again.
+        self.missing_objects: dict[str, str] = {}
+        self._counts_from: Literal["fit", "checkpoint"] | None = None
+        self._records = Records()
+        self.register_state_dict_post_hook(_attach_record)
+
+    @property
+    def head(self) -> str | None:
+        return self.network_spec.head
+
+    @head.setter
+    def head(self, name: str | None) -> None:
+        self.network_spec.head = name
+
+    @property
+    def freeze_backbone(self) -> bool:
+        return self.network_spec.freeze_backbone
+
+    @freeze_backbone.setter
+    def freeze_backbone(self, frozen: bool) -> None:
+        self.network_spec.freeze_backbone = frozen
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """The network's outputs, such as logits ``(B, K)``."""
+        return self.model(inputs)
+
+    def unpack_batch(self, batch: Any) -> Batch:
+        """Override this for batches that are neither tuples nor dicts with the usual keys."""
+        return self.task.unpack(batch)
+
+    def unpack_inputs(self, batch: Any) -> Any:
+        """The inputs of a batch that may have no targets; through `unpack_batch`, if that is overridden."""
+        is_overridden = type(self).unpack_batch is not TaskModule.unpack_batch
+        return self.unpack_batch(batch).inputs if is_overridden else self.task.unpack_inputs(batch)
+
+    def adapt_model(self, model: nn.Module) -> nn.Module:
+        """Override this to edit the network once, before any weights are restored into it."""
+        return model
+
+    def evaluation_callbacks(self) -> list[Callback]:
+        """Evaluations that this method always wants. A callback of the same type on the Trainer wins."""
+        return []
+
+    # The network and the data
+
+    def build(self, facts: DataFacts | Mapping[str, Any], *, download: bool = True) -> Self:
+        """Take `facts` as the data's, and make, freeze and adapt the network. `setup` and loading call this.
+
+        A named network needs ``input_shape`` and ``num_classes``, and is made anew only if they change.
+        With `download` false, a pretrained one is left without its weights, for others to be loaded into it.
+        """
+        self.facts = facts if isinstance(facts, DataFacts) else DataFacts(facts)
+        spec, dtype = self.network_spec, cast(torch.dtype, self.dtype)
+        self.model = spec.build(
+            self.model, self.facts, self.adapt_model, inherit=self._adapt_as_before, dtype=dtype, download=download
+        )
+        return self.train(self.training) if spec.freeze_backbone else self
+
+    def configure_callbacks(self) -> Sequence[Callback]:
+        trainer: Any = self.trainer
+        for data in (trainer.datamodule, loader_source(trainer, trainer.state.fn.value).instance):
+            if any(base.__module__.startswith("pytorch_lightning") for base in type(data).__mro__):
+                raise TypeError(
+                    f"{type(data).__name__} is built on `pytorch_lightning`, which does not mix with `lightning`. "
+                    "Change its import to `from lightning.pytorch import LightningDataModule`."
+                )
+        detach(trainer)
+        wanted = [*self.evaluation_callbacks(), *getattr(trainer.datamodule, "evaluation_callbacks", list)()]
+        # Callbacks that are returned would displace any of the user's that they inherit from.
+        attach(trainer, wanted)
+        return []
+
+    def setup(self, stage: str) -> None:
+        stage = getattr(stage, "value", stage)
+        self._check_task()
+        own = self.facts.known()
+        if stage == "fit" and self._counts_from == "fit":
+            # The network is tied to its classes and inputs, but a further fit counts its own data.
+            own, self._counts_from = _without_counts(own), None
+        known = {**self._meet_data(own, stage), **own}
+        if stage == "fit" and (data := source_backed(getattr(self.trainer, "datamodule", None))):
+            self.record.source_state = data.state_dict()
+        discover = Discovery(
+            loader_source(self.trainer, stage).dataloader,
+            self.unpack_batch,
+            task=self.task,
+            stage=stage,
+            network=self.model if self.network_spec.has_layers else None,
+            known=known,
+            private=is_private(self),
+        )
+        if stage != "fit":
+            # Counts describe the data that the weights were trained on, which only `fit` or a checkpoint knows.
+            known = {name: value for name, value in known.items() if "counts" not in name or name in own}
+        self.facts = DataFacts(known, discover=discover)
+        # Unlabelled data cannot say how many outputs there are; the checkpoint that follows does.
+        if stage != "predict" or self.network_spec.has_layers or "num_classes" in self.facts.known():
+            self.build(self.facts)
+
+    def on_train_start(self) -> None:
+        self._counts_from = self._counts_from or "fit"
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.network_spec.set_modes(self.model, mode)
+        return self
+
+    def _check_task(self) -> None:
+        if not isinstance(self.task, self.supported_tasks):
+            from lightning_robust import methods
+
+            shipped = [getattr(methods, name) for name in methods.__all__ if name != "RobustModule"]
+            serving = [method.__name__ for method in shipped if isinstance(self.task, method.supported_tasks)]
+            raise ValueError(
+                f"{type(self).__name__} serves {' and '.join(task.__name__ for task in self.supported_tasks)} only, "
+                f"and the task is {type(self.task).__name__}. Use one of {', '.join(sorted(serving))}."
+            )
+
+    def _meet_data(self, trained: Mapping[str, Any], stage: str) -> dict[str, Any]:
+        """Have the DataModule encode inputs as in training, and return the facts that it then declares.
+
+        Lightning restores a DataModule only from a full checkpoint, and only one of the class that wrote it.
+        """
+        datamodule = getattr(self.trainer, "datamodule", None)
+        if self.record.source_state is not None and (data := source_backed(datamodule)):
+            data.load_state_dict(self.record.source_state)
+        declared = declared_facts(datamodule, private=is_private(self))
+        check_same_data(trained, DataFacts(declared).known(), stage)
+        return declared
+
+    # Scores
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        unpacked = self.unpack_batch(batch)
+        outputs = self._checked(self.task.outputs(self, unpacked.inputs), unpacked.target)
+        columns = self.task.scores(outputs, unpacked.target)
+        if unpacked.group is not None:
+            columns = {**columns, "group": unpacked.group}
+        real = len(self._records.positions(current_evaluation(self.trainer)[1], dataloader_idx, len(outputs)))
+        self._records.add(dataloader_idx, {name: values[:real] for name, values in columns.items()})
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.validation_step(batch, batch_idx, dataloader_idx)
+
+    def on_validation_epoch_start(self) -> None:
+        self._records = Records()
+
+    def on_test_epoch_start(self) -> None:
+        self._records = Records()
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores()
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores()
+
+    def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """The task's predictions, such as class probabilities ``(B, K)``."""
+        return self.task.predict(self.task.outputs(self, self.unpack_inputs(batch)))
+
+    def _checked(self, returned: Any, target: Tensor) -> Tensor:
+        """The outputs in what the network `returned`, if they go with `target`."""
+        outputs = self.task.read_outputs(returned)
+        # On an accelerator the check waits for the device, so it runs in the first epoch only.
+        if self.device.type == "cpu" or self.current_epoch == 0:
+            self.task.check_targets(outputs, target)
+        return outputs
+
+    def _log_scores(self) -> None:
+        for index, columns in self._records.gather().items():
+            log_figures(self, self.task.summarise(columns), index)
+        self._records = Records()
+
+    # Checkpoints
+
+    def restore(self, record: RunRecord) -> None:
+        """Take over what a checkpoint recorded, and build the network that its weights belong to."""
+        if type(self.task) is Multiclass and record.task != Multiclass.__name__:
+            raise ValueError(f"The checkpoint was trained for the task {record.task}. Pass that as `task=`.")
+        own = self.record
+        self.record = replace(record, class_path=own.class_path, task=own.task, objects=own.objects, facts={})
+        if record.adapted_by != own.adapted_by:
+            # A named network that `setup` has made has other layers than the checkpoint's.
+            self.network_spec.sizes = None
+        self._counts_from = "checkpoint"
+        self.build(self.facts.updated(record.facts), download=False)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[RECORD_KEY] = _current_record(self)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        record = RunRecord.from_dict(read_record(checkpoint))
+        self.record.source_state = record.source_state
+        if (trainer := attached_trainer(self)) is not None and trainer.state.fn is not None:
+            self._meet_data(record.facts, trainer.state.fn.value)
+        self.restore(record)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        attached = getattr(state_dict, "_metadata", {}).get("", {})
+        if attached.get("facts") and not self.network_spec.is_built:
+            self.restore(RunRecord.from_dict(attached))
+        if missing := self.missing_objects:
+            # A training-only object that was not passed again leaves its default, and the default's state.
+            own = {key: value for key, value in self.state_dict().items() if key.split(".")[0] in missing}
+            state_dict = own | {key: value for key, value in state_dict.items() if key.split(".")[0] not in missing}
+        return super().load_state_dict(state_dict, strict=strict, assign=assign)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | Path | IO,
+        map_location: Any = None,
+        hparams_file: None = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Rebuild the module that wrote a checkpoint; `RobustModule.load_from_checkpoint` opens any method's.
+
+        Keyword arguments replace stored ones. A network given as an object must be passed again. So must
+        your own criterion, penalties, optimizer or scheduler, but only to train further.
+        """
+        if hparams_file is not None:
+            raise ValueError("`hparams_file` is not supported. Pass the arguments to change as keywords.")
+        checkpoint = read_checkpoint(checkpoint_path, "cpu", weights_only=weights_only is not False)
+        record = RunRecord.from_dict(read_record(checkpoint))
+        method = _method_that_opens(record, cls)
+        arguments, missing = revive_arguments(checkpoint.get("hyper_parameters", {}), record.objects, kwargs)
+        with forked_rng(torch.device("cpu")):
+            module = method(**arguments, **kwargs)
+            module.missing_objects = missing
+            module.on_load_checkpoint(checkpoint)
+        module.load_state_dict(checkpoint["state_dict"], strict=strict is not False)
+        return module.to(map_location) if isinstance(map_location, str | torch.device) else module
+
+    @classmethod
+    def from_module(cls, trained: "TaskModule", **kwargs: Any) -> Self:
+        """Start this method from a copy of the network that another has trained. `kwargs` are its own arguments.
+
+        The task, the head, the classes and the data's encoders carry over, and so does the privacy ledger
+        between two private methods. A network that had a name still reloads by that name.
+        """
+        spec, record = trained.network_spec, copy.deepcopy(trained.record)
+        if not spec.has_layers:
+            raise ValueError("The module has no weights yet. Fit it, or load a checkpoint, first.")
+        if clashes := [name for name in _NETWORK_ARGUMENTS if name in kwargs]:
+            raise ValueError(f"The network comes from the trained module. Leave out `{clashes[0]}`.")
+        network = copy.deepcopy(trained.model).train()
+        if spec.freeze_backbone:
+            network.requires_grad_(True)
+        source = {"model": network}
+        if spec.name is not None:
+            source = {"model": spec.name, "pretrained": spec.pretrained, "model_options": spec.options}  # type: ignore[dict-item]
+            if type(trained).adapt_model is not TaskModule.adapt_model:
+                record.adapted_by.append({"class_path": record.class_path, "init_args": dict(trained.hparams)})
+        module = cls(**{**source, "task": trained.task, "head": spec.head, **kwargs})
+        module.model, module.network_spec.sizes = network, spec.sizes
+        own = module.record
+        module.record = replace(record, class_path=own.class_path, task=own.task, objects=own.objects)
+        module.build(_without_counts(trained.facts.known()))
+        if is_private(module) and is_private(trained):
+            module.get_submodule("ledger").load_state_dict(trained.get_submodule("ledger").state_dict())
+        return module
+
+    def _adapt_as_before(self, network: nn.Module) -> nn.Module:
+        for earlier in self.record.adapted_by:
+            try:
+                method = trusted_class(earlier["class_path"])
+            except NotPlainError as error:
+                raise ValueError(f"This network's layers were changed by {error}. Import that class first.") from None
+            network = method(**revive_arguments(earlier["init_args"], {}, ())[0]).adapt_model(network)
+        return network
+
+
+def _without_counts(facts: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in facts.items() if name not in TALLIES}
+
+
+def _current_record(module: TaskModule) -> dict[str, Any]:
+    objects = {**module.missing_objects, **module.record.objects}
+    return replace(module.record, facts=module.facts.known(), objects=objects).to_dict()
+
+
+def _attach_record(module: TaskModule, _state: Any, _prefix: str, metadata: dict[str, Any]) -> None:
+    # Under ddp_spawn only the state dict returns to the main process, whose module was never set up.
+    if module.network_spec.is_built:
+        metadata.update(_current_record(module))
+
+
+def _method_that_opens(record: RunRecord, asked: type[TaskModule]) -> Any:
+    try:
+        stored = trusted_class(record.class_path)
+    except NotPlainError as error:
+        if asked.__module__.startswith("lightning_robust."):
+            raise ValueError(f"This checkpoint was written by {error}. Load it with that class.") from None
+        return asked
+    if not issubclass(stored, asked) and not issubclass(asked, stored):
+        raise ValueError(
+            f"This checkpoint was written by {stored.__name__}, not {asked.__name__}. Load it with "
+            f"{stored.__name__}.load_from_checkpoint, and pass that to {asked.__name__}.from_module if you wish."
+        )
+    return stored if issubclass(stored, asked) else asked
