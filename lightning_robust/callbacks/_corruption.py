@@ -4,7 +4,6 @@ import logging
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -138,8 +137,12 @@ class CorruptionEvaluation(EvaluationCallback):
             folder = trainer.log_dir  # Every rank must ask.
             if trainer.is_global_zero and folder is not None:
                 stem = f"{stage}_{self._prefix}corruptions"
-                report.write(folder, stem)
-                _log.info(printable(f"By corruption and severity: {Path(folder, stem)}.csv"))
+                try:
+                    report.write(folder, stem)
+                    _log.info(printable(f"By corruption and severity: {folder}/{stem}.csv"))
+                except FileExistsError as error:
+                    # The evaluation is done, and its figures are still logged.
+                    _log.warning(printable(f"The table of corruptions was not written. {error}"))
         by_group = group_scores(_outcomes(columns, "hits"), len(names), "accuracy")[0].mean(0)
         figures: dict[str, Tensor | float] = {
             "corrupted_accuracy": report.accuracy.mean(),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_robust._files import printable, write_csv, write_json
+from lightning_robust._files import printable, require_ours, write_csv, write_json
 from lightning_robust.metrics._degradation import spread
 
 FORMAT_VERSION = 1
@@ -115,8 +115,10 @@ class CorruptionReport:
 
     def write(self, folder: str | Path, name: str = "corruptions") -> None:
         """Write `rows` as ``<name>.csv``, and with the summary as ``<name>.json``."""
-        rows = self.rows()
-        write_csv(Path(folder, f"{name}.csv"), list(rows[0]), (list(row.values()) for row in rows))
+        rows, stem = self.rows(), Path(folder, name)
+        require_ours(f"{stem}.csv", rb"origin,metric,corruption,group,")
+        require_ours(f"{stem}.json", rb'{\s*"format_version": \d+,\s*"origin"')
+        write_csv(f"{stem}.csv", list(rows[0]), (list(row.values()) for row in rows))
         summary = {
             "format_version": FORMAT_VERSION,
             "origin": self.origin,
@@ -127,4 +129,4 @@ class CorruptionReport:
             "degradation_disparity_interval": self.interval.tolist(),
             "errors": self.errors,
         }
-        write_json(Path(folder, f"{name}.json"), {**summary, "rows": rows})
+        write_json(f"{stem}.json", {**summary, "rows": rows})

@@ -16,16 +16,32 @@ from torch import Tensor, nn
 
 from lightning_robust.config._arguments import NotPlainError, describe
 
+#: Constructor arguments that version 0.1 did not have, with their defaults. Left so, they do not change a name.
+LATER_ARGUMENTS: dict[str, Any] = {"skip_damaged": False}
+
 
 def fingerprint(*parts: Any) -> str:
     """A short name that changes whenever a setting does, so that a stale result is never taken for a new one."""
-    return hashlib.sha256(json.dumps(_identity(parts, set()), sort_keys=True).encode()).hexdigest()[:10]
+    identity = _without_later_defaults(_identity(parts, set()))
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def is_yaml(value: Any) -> bool:
     if isinstance(value, Mapping | list):
         return all(map(is_yaml, value.values() if isinstance(value, Mapping) else value))
     return value is None or isinstance(value, bool | int | float | str)
+
+
+def _without_later_defaults(value: Any, *, are_arguments: bool = False) -> Any:
+    if isinstance(value, list):
+        return [_without_later_defaults(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_later_defaults(item, are_arguments=key == "init_args")
+        for key, item in value.items()
+        if not (are_arguments and (key, item) in LATER_ARGUMENTS.items())
+    }
 
 
 def _identity(value: Any, seen: set[int]) -> Any:

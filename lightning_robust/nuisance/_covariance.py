@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_robust._buffers import resize_buffers_on_load
 from lightning_robust._checks import number, whole_number
-from lightning_robust._files import replacing
+from lightning_robust._files import replacing, require_ours
 
 FORMAT_VERSION = 1
 # Eigenvalues this far below the largest are float32's rounding, not variance.
@@ -113,6 +113,7 @@ class Covariance(nn.Module):
     def save(self, path: str | Path) -> None:
         """Write a NumPy ``.npz`` archive, which :class:`CovarianceFile` reads. A failure leaves the old file whole."""
         arrays = {name: values.cpu().float().numpy() for name, values in self.named_buffers()}
+        require_ours(path, rb"PK.{28}format_version\.npy")
         with replacing(path) as draft, draft.open("wb") as file:
             np.savez(file, format_version=np.array(FORMAT_VERSION), **arrays)  # type: ignore[arg-type]
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from lightning_robust._checks import whole_number
 from lightning_robust._distributed import rank as process_rank
-from lightning_robust._files import replacing
+from lightning_robust._files import replacing, require_ours
 from lightning_robust.nuisance._covariance import Covariance
 
 if TYPE_CHECKING:
@@ -23,6 +23,9 @@ _MEANING = {
     "failed": "Nothing separates the kept directions from the dropped ones, so the cut is arbitrary. Expect matching "
     "to fail unless it drops little.",
 }
+
+# A PNG, SVG, PostScript or PDF file from matplotlib, or a JPEG at this plot's 150 dots per inch.
+_PICTURE = rb"(\x89PNG|<\?xml|%!PS).*[Mm]atplotlib|%PDF-1\.4\n%\xac\xdc|\xff\xd8.{4}JFIF.{4}\x00\x96"
 
 
 class EigengapWarning(UserWarning):
@@ -81,6 +84,7 @@ class Eigengap:
         axes.set_title(f"Eigengap at rank {self.rank}: {self.ratio:.4g}, {self.verdict}")
         axes.legend()
         if path is not None:
+            require_ours(path, _PICTURE)
             with replacing(path) as draft:
                 figure.savefig(draft, dpi=150)
         return figure

@@ -1,8 +1,10 @@
 import csv
+import inspect
 import json
 import math
 from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
@@ -14,9 +16,10 @@ from scipy import stats
 
 from lightning_robust import ERM, SAM, compare
 from lightning_robust.cli import main
-from lightning_robust.config._fingerprint import fingerprint
+from lightning_robust.config._fingerprint import LATER_ARGUMENTS, fingerprint
 from lightning_robust.reports import Comparison
 from lightning_robust.workflows.compare._plots import pareto_front
+from tests.compatibility.record import NAMES
 from tests.support import flat_weights, loader, network
 
 FAST = {"max_epochs": 1}
@@ -150,3 +153,17 @@ def test_settings_kept_as_hyperparameters_or_arrays_name_the_run():
 
     assert fingerprint(Own(0.1)) == fingerprint(Own(0.1))
     assert len({fingerprint(Own(0.1)), fingerprint(Own(0.2)), fingerprint(Own(0.1, 1.0))}) == 3
+
+
+def test_an_argument_added_to_a_released_class_does_not_rename_stored_runs():
+    unlisted = {}
+    for name, recorded in json.loads(NAMES.read_text()).items():
+        if recorded and " " not in name and inspect.isclass(cls := resolve_name(f"lightning_robust.{name}")):
+            released = {parameter.partition("=")[0] for parameter in recorded}
+            for key, parameter in inspect.signature(cls).parameters.items():
+                is_listed = (key, parameter.default) in LATER_ARGUMENTS.items()
+                if key not in released and parameter.default is not parameter.empty and not is_listed:
+                    unlisted[f"{name}.{key}"] = parameter.default
+    assert unlisted == {}, "add these to LATER_ARGUMENTS"
+    assert len({fingerprint({"init_args": given}) for given in ({}, {"skip_damaged": False})}) == 1
+    assert len({fingerprint({"init_args": given}) for given in ({}, {"skip_damaged": True})}) == 2

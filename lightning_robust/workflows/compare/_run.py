@@ -15,7 +15,7 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
 
 from lightning_robust._checks import one_of, whole_number
-from lightning_robust._files import write_json, write_text
+from lightning_robust._files import PLOT, output_folder, write_json, write_text
 from lightning_robust.config import Spec
 from lightning_robust.config._fingerprint import fingerprint, is_yaml
 from lightning_robust.config._specs import merged
@@ -28,6 +28,14 @@ from lightning_robust.workflows.compare._tables import write_tables
 
 _ENTRY_KEYS = ("class_path", "init_args", "dict_kwargs", "model", "data", "trainer", "candidates")
 _MOST_RUNS = 100_000
+_FILES = {
+    "results.json": rb'{\s*"format_version": \d+,\s*"summary"',
+    "results.csv": rb"method,metric,mean,low,high,seeds,difference,",
+    "runs.csv": rb"method,seed,",
+    "results.md": rb"\| method \|",
+    "results.png": PLOT,
+    "tradeoff.png": PLOT,
+}
 
 
 def compare(
@@ -81,23 +89,21 @@ def compare(
         stage=one_of("stage", stage, ("test", "val")),
         shown=None if metrics is None else list(metrics),
     )
-    folder = Path(output_dir)
-    folder.mkdir(parents=True, exist_ok=True)
     total = sum(len(seeds) + len(arm.candidates) * len(tuning_seeds) for arm in arms)
-    with RunProgress(total, enabled=progress) as bars:
+    with output_folder(output_dir, _FILES) as folder, RunProgress(total, enabled=progress) as bars:
         study = _Study(comparison, bars, folder, seeded_data_arguments)
         chosen = [study.tune(arm, [select] if isinstance(select, str) else select, tuning_seeds) for arm in arms]
         # Seed by seed, so that a method that cannot run shows it early and an interrupted study is still paired.
         for seed in seeds:
             for arm in filter(None, chosen):
                 study.score(arm, seed)
-    # A study in which nothing ran must not replace the tables of one that did.
-    if comparison.runs:
-        write_json(folder / "results.json", comparison.to_dict())
-        write_tables(comparison, folder)
-        write_plots(comparison, folder)
-        for metric in metrics or ():
-            one_of("metrics", metric, dict.fromkeys(name for run in comparison.runs for name in run["scores"]))
+        # A study in which nothing ran must not replace the tables of one that did.
+        if comparison.runs:
+            write_json(folder / "results.json", comparison.to_dict())
+            write_tables(comparison, folder)
+            write_plots(comparison, folder)
+            for metric in metrics or ():
+                one_of("metrics", metric, dict.fromkeys(name for run in comparison.runs for name in run["scores"]))
     return comparison
 
 
