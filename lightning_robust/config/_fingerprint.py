@@ -17,7 +17,13 @@ from torch import Tensor, nn
 from lightning_robust.config._arguments import NotPlainError, describe
 
 #: Constructor arguments that version 0.1 did not have, with their defaults. Left so, they do not change a name.
-LATER_ARGUMENTS: dict[str, Any] = {"skip_damaged": False}
+LATER_ARGUMENTS: dict[str, Any] = {
+    "class_order": None,
+    "features": "trained",
+    "group_attributes": None,
+    "skip_damaged": False,
+    "task": "multiclass",
+}
 
 
 def fingerprint(*parts: Any) -> str:
