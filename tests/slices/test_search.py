@@ -7,7 +7,7 @@ import pytest
 from scipy.special import expit
 from scipy.stats import binomtest, fisher_exact
 
-from lightning_robust.evaluation.slices import Outcomes, Slice, confirm_slices, find_slices, held_out_half, membership
+from lightning_robust.evaluation.slices import Outcomes, Slice, confirm_slices, find_slices, held_out_part, membership
 from lightning_robust.evaluation.slices._slice import Condition, Rule
 
 
@@ -39,7 +39,7 @@ def test_a_planted_rule_is_named_in_the_tables_own_terms():
     seen = outcomes(random, labels, np.where(planted, 0.7, 0.05), confidence=random.uniform(0.5, 1, 6000))
     (result,) = confirmed(columns, seen)
     assert (str(result.slice), result.slice.label, result.ambiguous) == ("age ≥ 60 and town = York", None, False)
-    measured = planted & held_out_half(seen)
+    measured = planted & held_out_part(seen)
     assert (result.inside.count, result.inside.value) == (
         measured.sum(),
         pytest.approx(1 - seen.errors[measured].mean()),
@@ -111,7 +111,7 @@ def test_repeating_each_persons_row_adds_no_evidence():
     )
     assert (tenfold.inside.low, tenfold.inside.high) == pytest.approx((once.inside.low, once.inside.high))
     assert once.p_value / 2 < tenfold.p_value < 2 * once.p_value
-    assert set(held_out_half(repeated).reshape(300, 10).sum(1)) == {0, 10}
+    assert set(held_out_part(repeated).reshape(300, 10).sum(1)) == {0, 10}
 
 
 @pytest.mark.slow

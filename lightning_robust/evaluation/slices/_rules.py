@@ -34,7 +34,7 @@ class RuleSearch:
         for label, scope in scopes(labels, errors):
             holds = self.holds[rows[scope]].astype(np.float32)
             wrong, weighted = holds[errors[scope]], holds * np.sqrt(expected[scope, None])
-            sums = ((part.T @ part).astype(float) for part in (holds, wrong, weighted))
+            sums = (np.triu(part.T @ part).astype(float) for part in (holds, wrong, weighted))
             scores = log_likelihood_ratio(next(sums), next(sums), next(sums), errors[scope])
             # The diagonal holds the single conditions. A second one must add more than the best of many would by luck.
             scores -= 0.75 * math.log(len(scores)) * (1 - np.eye(len(scores)))

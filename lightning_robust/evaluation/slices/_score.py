@@ -32,8 +32,9 @@ def log_likelihood_ratio(size: np.ndarray, wrong: np.ndarray, expected: np.ndarr
     from scipy.special import rel_entr  # Slow to import.
 
     count, total = len(errors), float(errors.sum())
+    fits = (size >= max(LEAST_SIZE, _LEAST_SHARE * count)) & (size <= _MOST_SHARE * count) & (wrong > expected + 0.5)
+    size, wrong, expected, ratios = size[fits], wrong[fits], expected[fits], np.zeros(fits.shape)
     observed = (wrong, size - wrong, total - wrong, count - size - total + wrong)
     predicted = (expected, size - expected, total - expected, count - size - total + expected)
-    ratio = sum(rel_entr(np.maximum(o, 0), np.maximum(p, 1e-3)) for o, p in zip(observed, predicted, strict=True))
-    fits = (size >= max(LEAST_SIZE, _LEAST_SHARE * count)) & (size <= _MOST_SHARE * count)
-    return np.where(fits & (wrong > expected + 0.5), ratio, 0.0)
+    ratios[fits] = rel_entr(np.array(observed), np.maximum(predicted, 1e-3)).sum(0)
+    return ratios
