@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 
-from lightning_robust.privacy._accounting import Phase, noise_for, spent, steps_within
+from lightning_robust.privacy._accounting import noise_for, spent, steps_within
 from lightning_robust.privacy._ledger import Ledger
+from lightning_robust.privacy._renyi import Phase
 
 # With less than the rest of the budget left, further steps would need noise that wipes out the weights.
 _SPENT_SHARE = 0.97

@@ -1,29 +1,15 @@
 """ε for a series of Poisson-subsampled Gaussian steps, from Opacus' accountants."""
 
 import math
-import warnings
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
-
-import numpy as np
+from functools import lru_cache
+from typing import NamedTuple
 
 from lightning_robust._checks import number, whole_number
+from lightning_robust.privacy._numerical import numerical_epsilon
+from lightning_robust.privacy._renyi import SMALLEST_NOISE, Phase, renyi_epsilon
 
-RENYI_ORDERS = (*(1 + tenths / 10 for tenths in range(1, 100)), *range(11, 64), 80, 96, 128, 192, 256, 384, 512, 1024)
-# Any orders give a valid bound. These few are quick, and enough to size the PRV accountant's grid.
-_COARSE_ORDERS = (1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
-_LARGEST_GRID = 2**21
 _LARGEST_NOISE = 1e6
-SMALLEST_NOISE = 1e-2
-
-
-class Phase(NamedTuple):
-    """Steps taken at one sampling rate and noise multiplier."""
-
-    sample_rate: float
-    noise_multiplier: float
-    steps: int
 
 
 class Spent(NamedTuple):
@@ -111,77 +97,12 @@ def steps_within(target: float, history: Sequence[Phase], planned: Phase, delta:
     return low
 
 
-def renyi_curve(phases: Sequence[Phase], orders: Sequence[float] = RENYI_ORDERS) -> np.ndarray:
-    """The Rényi ε of all `phases` at each of the `orders`."""
-    curves = (steps * _step_curve(rate, noise, tuple(orders)) for rate, noise, steps in phases if steps)
-    return sum(curves, np.zeros(len(orders)))
-
-
-def renyi_to_epsilon(curve: np.ndarray, delta: float, orders: Sequence[float] = RENYI_ORDERS) -> float:
-    from opacus.accountants.analysis.rdp import get_privacy_spent
-
-    with warnings.catch_warnings(action="ignore"):
-        return max(0.0, float(get_privacy_spent(orders=list(orders), rdp=list(curve), delta=delta)[0]))
-
-
-@lru_cache(maxsize=256)
-def _step_curve(sample_rate: float, noise: float, orders: tuple[float, ...]) -> np.ndarray:
-    from opacus.accountants.analysis.rdp import compute_rdp
-
-    if noise < SMALLEST_NOISE:
-        return np.full(len(orders), math.inf)
-    return np.maximum(compute_rdp(q=sample_rate, noise_multiplier=noise, steps=1, orders=list(orders)), 0)
-
-
 @lru_cache(maxsize=1024)
 def _spent(phases: tuple[Phase, ...], delta: float) -> Spent:
     if not phases:
         return Spent(0.0, "PRV")
-    coarse = renyi_to_epsilon(renyi_curve(phases, _COARSE_ORDERS), delta, _COARSE_ORDERS)
-    # Beyond these limits the numerical accountant overflows, or its rounding errors come near δ.
-    if coarse < 300 and delta >= 1e-10 and (numerical := _by_convolution(phases, delta, coarse)) <= coarse:
-        return Spent(max(0.0, numerical), "PRV")
-    return Spent(min(coarse, renyi_to_epsilon(renyi_curve(phases), delta)), "RDP")
-
-
-def _by_convolution(phases: tuple[Phase, ...], delta: float, coarse: float) -> float:
-    """Gopi et al.'s upper bound, or infinity where it cannot be computed."""
-    from scipy.fft import next_fast_len
-
-    steps, delta_error = sum(phase.steps for phase in phases), delta / 1000
-    tails = [(phases, delta_error / 4), *(([phase._replace(steps=1)], delta_error / (8 * steps)) for phase in phases)]
-    reach = 3 + max(renyi_to_epsilon(renyi_curve(part, _COARSE_ORDERS), tail, _COARSE_ORDERS) for part, tail in tails)
-    cells_per_error = math.sqrt(steps * math.log(12 / delta_error) / 2)
-    error = max(min(0.01, 0.005 * coarse), 0.001 * coarse, 0.001, 2 * reach * cells_per_error / _LARGEST_GRID)
-    mesh = error / cells_per_error
-    # Widen the grid to a length whose Fourier transform is quick.
-    reach = mesh * (next_fast_len(math.ceil(reach / mesh) + 2, real=True) - 1.5)
-    accountant = _accountant_on_grid()(reach, mesh)
-    accountant.history = [(noise, rate, count) for rate, noise, count in phases]
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            epsilon = float(accountant.get_epsilon(delta, eps_error=error, delta_error=delta_error))
-    except (RuntimeError, ValueError):
-        return math.inf
-    return epsilon if math.isfinite(epsilon) else math.inf
-
-
-@cache
-def _accountant_on_grid() -> Any:
-    from opacus.accountants import PRVAccountant
-    from opacus.accountants.analysis.prv import Domain
-
-    class OnGrid(PRVAccountant):
-        """Opacus spends most of each call on sizing its grid, by the same rule but from 151 Rényi orders."""
-
-        def __init__(self, reach: float, mesh: float) -> None:
-            super().__init__()
-            self.domain = Domain.create_aligned(-reach, reach, mesh)
-
-        def _get_domain(self, *_: Any, **__: Any) -> Any:
-            return self.domain
-
-    return OnGrid
+    bounds = Spent(renyi_epsilon(phases, delta), "RDP"), Spent(numerical_epsilon(phases, delta), "PRV")
+    return min(bounds, key=lambda bound: bound.epsilon)
 
 
 def _rate(sample_rate: float) -> float:

@@ -7,15 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from lightning_robust.privacy._accounting import (
-    RENYI_ORDERS,
-    Phase,
-    Spent,
-    default_delta,
-    renyi_curve,
-    renyi_to_epsilon,
-    spent,
-)
+from lightning_robust.privacy._accounting import Spent, default_delta, spent
+from lightning_robust.privacy._renyi import RENYI_ORDERS, Phase, renyi_curve, renyi_to_epsilon
 
 
 class Mechanism(NamedTuple):

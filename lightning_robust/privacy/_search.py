@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 
 from lightning_robust._checks import number, one_of, whole_number
-from lightning_robust.privacy._accounting import RENYI_ORDERS, Phase, renyi_curve, renyi_to_epsilon
 from lightning_robust.privacy._randomness import Randomness
+from lightning_robust.privacy._renyi import RENYI_ORDERS, Phase, renyi_curve, renyi_to_epsilon
 
 Distribution = Literal["logarithmic", "geometric", "poisson"]
 _MOST_RUNS_ON_AVERAGE = 10_000

@@ -5,11 +5,13 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy import optimize, stats
+from scipy import integrate, optimize, stats
 
 from lightning_robust.privacy import calibrate_noise, compute_epsilon, search_epsilon
-from lightning_robust.privacy._accounting import Phase, default_delta, spent
+from lightning_robust.privacy._accounting import default_delta, spent
+from lightning_robust.privacy._numerical import _mean_loss
 from lightning_robust.privacy._randomness import Randomness
+from lightning_robust.privacy._renyi import Phase, renyi_curve
 from lightning_robust.privacy._search import RunCount
 
 SECRET_AND_SEEDED = [Randomness(), Randomness((0,))]
@@ -40,7 +42,17 @@ def test_epsilon_agrees_with_dp_accounting(phases, delta):
 
 @pytest.mark.parametrize(
     ("noise", "steps", "delta", "slack"),
-    [(2.0, 9, 1e-5, 1.01), (30.0, 1, 1e-5, 1.02), (0.4, 16, 1e-5, 1.01), (2.0, 9, 1e-14, 1.1), (0.05, 9, 1e-5, 1.1)],
+    [
+        (2.0, 9, 1e-5, 1.01),
+        (30.0, 1, 1e-5, 1.02),
+        (0.4, 16, 1e-5, 1.01),
+        (2.0, 9, 1e-14, 1.1),
+        (0.05, 9, 1e-5, 1.1),
+        (3162.0, 10**7, 1e-10, 1.003),
+        (1e4, 10**9, 1e-8, 1.003),
+        (1e5, 10**7, 1e-10, 1.02),
+        (3162.0, 10**7, 1e-12, 1.1),
+    ],
 )
 def test_full_batches_are_never_below_the_gaussian_closed_form(noise, steps, delta, slack):
     mu = math.sqrt(steps) / noise
@@ -50,6 +62,76 @@ def test_full_batches_are_never_below_the_gaussian_closed_form(noise, steps, del
 
     exact = optimize.brentq(excess, 0, 1e4)
     assert exact <= compute_epsilon(sample_rate=1, noise_multiplier=noise, steps=steps, delta=delta) <= exact * slack
+
+
+@pytest.mark.parametrize(("steps", "delta"), [(10**4, 1e-10), (10**5, 1e-9), (10**7, 1e-10), (10**9, 1e-6)])
+def test_nearly_full_batches_are_never_below_the_closed_form_either(steps, delta):
+    run = {"noise_multiplier": math.sqrt(steps), "steps": steps, "delta": delta}
+    full = optimize.brentq(
+        lambda eps: stats.norm.sf(eps - 0.5) - math.exp(eps) * stats.norm.sf(eps + 0.5) - delta, 0, 20
+    )
+    assert full * (1 - 1e-6) <= compute_epsilon(sample_rate=1 - 1e-9, **run) <= full * 1.1
+
+
+@pytest.mark.parametrize(("rate", "noise"), [(1e-6, 0.5), (0.01, 1.1), (0.9, 0.2), (1e-4, 30.0)])
+def test_a_steps_mean_loss_is_exact_enough_to_repeat_a_billion_times(rate, noise):
+    def term(x):
+        excess = rate * math.expm1((x - 0.5 / noise) / noise)
+        return stats.norm.pdf(x) * ((1 + excess) * math.log1p(excess) - excess)
+
+    assert _mean_loss(rate, noise) == pytest.approx(
+        integrate.quad(term, -12, 20, epsabs=0, epsrel=1e-9)[0], rel=1e-8, abs=0
+    )
+
+
+@pytest.mark.parametrize(("rate", "noise"), [(1e-9, 1.0), (1e-7, 0.7), (1e-6, 100.0), (1e-3, 1e5)])
+def test_renyi_costs_below_the_rounding_error_still_count(rate, noise):
+    orders = np.array([1.5, 2, 2.5, 3])
+    leading_term = orders / 2 * rate**2 * math.expm1(noise**-2)
+    assert (renyi_curve([Phase(rate, noise, 1)], orders) >= 0.999 * leading_term).all()
+
+
+def test_epsilon_grows_at_a_tiny_rate_over_very_many_steps():
+    run = {"sample_rate": 1e-6, "noise_multiplier": 0.5, "delta": 1e-9}
+    figures = [compute_epsilon(steps=steps, **run) for steps in (10**6, 10**7, 3 * 10**7, 10**10)]
+    assert figures == sorted(set(figures))
+    assert figures[0] > 0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_epsilon_never_falls_as_steps_are_added(seed):
+    draw = np.random.default_rng(seed).uniform
+    run = {"sample_rate": min(1, 10 ** draw(-7, 0.5)), "noise_multiplier": 10 ** draw(-0.4, 1.5)}
+    run["delta"] = 10 ** draw(-11, -7)
+    # Single steps, at several scales and across the end of the numerical accountant's range.
+    starts = [int(10 ** draw(low, low + 2)) for low in (0, 2, 7, 10)] + [int(run["delta"] * 2**47) - 64]
+    counts = sorted({max(0, start + extra) for start in starts for extra in (0, 1, 2)})
+    for account in (compute_epsilon, search_epsilon):
+        figures = [account(steps=max(1, steps), **run) for steps in counts]
+        assert figures == sorted(figures)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rate", "noise", "steps", "delta"), [(1e-4, 0.7, 10**5, 1e-9), (1e-5, 0.6, 10**6, 1e-8)])
+def test_long_runs_lie_between_the_bounds_of_dp_accounting(rate, noise, steps, delta):
+    library = pytest.importorskip("dp_accounting")
+    one = library.pld.privacy_loss_distribution.from_gaussian_mechanism(
+        noise, sampling_prob=rate, value_discretization_interval=1e-4
+    )
+    reference = one.self_compose(steps).get_epsilon_for_delta(delta)
+    renyi = library.rdp.RdpAccountant().compose(event(library, rate, noise, steps)).get_epsilon(delta)
+    assert (
+        reference
+        <= compute_epsilon(sample_rate=rate, noise_multiplier=noise, steps=steps, delta=delta)
+        <= renyi * 1.001
+    )
+
+
+def test_calibration_for_a_very_long_run_gives_at_least_the_exact_noise():
+    noise = calibrate_noise(target_epsilon=6.3, sample_rate=1, steps=10**7, delta=1e-10)
+    mu = math.sqrt(10**7) / noise
+    assert 5e-11 < stats.norm.cdf(mu / 2 - 6.3 / mu) - math.exp(6.3) * stats.norm.cdf(-mu / 2 - 6.3 / mu) <= 1e-10
 
 
 @pytest.mark.parametrize("target", [0.1, 1, 8, 50])
