@@ -3,7 +3,8 @@
 import functools
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any, ParamSpec, TypeVar
 
@@ -169,3 +170,18 @@ def replace_training_data(trainer: Trainer, loader: Any) -> None:
     """Make the fit iterate over `loader`. Every `fit` sets both attributes anew, so nothing needs undoing."""
     loader_source(trainer, "fit").instance = loader
     trainer.fit_loop._combined_loader = None
+
+
+@contextmanager
+def lending_trainer(trainer: Trainer, module: object, datamodule: Any) -> Iterator[None]:
+    """Inside, `module` and `datamodule` answer with `trainer`, as their hooks expect. Afterwards, with their own."""
+    # By their attributes rather than their classes, so that those of `pytorch_lightning` will do too.
+    slots = [(owner, name) for owner, name in ((module, "_trainer"), (datamodule, "trainer")) if hasattr(owner, name)]
+    own = [getattr(owner, name) for owner, name in slots]
+    try:
+        for owner, name in slots:
+            setattr(owner, name, trainer)
+        yield
+    finally:
+        for (owner, name), before in zip(slots, own, strict=True):
+            setattr(owner, name, before)

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule
-from torch.utils.data import Dataset
 
 from lightning_robust._distributed import rank, world_size
 from lightning_robust._lightning import through_transfer_hooks
@@ -13,11 +12,6 @@ from lightning_robust.batch import Batch
 from lightning_robust.callbacks._evaluation import predictor_of, unpack_for
 from lightning_robust.evaluation import CleanProbe, LoaderView, Tally
 from lightning_robust.tasks._base import Columns
-
-
-def indexed_samples(loader: Any, purpose: str) -> Dataset:
-    """What `loader` draws from, each sample once and in a fixed order."""
-    return LoaderView(loader).samples(purpose)
 
 
 def set_up_training_set(data: Any, stage: str) -> None:

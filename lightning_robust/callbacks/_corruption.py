@@ -118,11 +118,10 @@ class CorruptionEvaluation(EvaluationCallback):
     def measure(self, module: LightningModule, batch: Batch, positions: Tensor, stage: str) -> Columns:
         check_images(batch.inputs)
         self._origin = self._suite.origin(batch.inputs.shape)
-        predictor = predictor_of(module)
-        clean = CleanProbe(self._score).measure(predictor, batch, positions)
-        corrupted = CorruptionProbe(self._suite, self._score).measure(predictor, batch, positions)
-        groups = {} if batch.group is None else {"group": batch.group}
-        return {**clean, **groups, "hits": corrupted["hit"], "corrupted": corrupted["outcome"], "position": positions}
+        scores = CorruptionProbe(self._suite, self._score).measure(predictor_of(module), batch, positions)
+        clean = {name: values[:, 0] for name, values in scores.items()}
+        corrupted = {"hits": scores["hit"][:, 1:], "corrupted": scores["outcome"][:, 1:]}
+        return {**clean, **corrupted, **({} if batch.group is None else {"group": batch.group}), "position": positions}
 
     def summarise(self, module: LightningModule, columns: Columns, stage: str) -> Mapping[str, Tensor | float]:
         trainer = module.trainer

@@ -16,12 +16,19 @@ _PYTHON_ONLY = {"datamodule", "class_names", "group_names", "class_counts", "epo
 
 @flags_of(reports.audit, skip=_PYTHON_ONLY)
 @flags_of(model_and_data)
-def audit(*, baseline_ckpt_path: Path | None = None, baseline: nn.Module | str | None = None, **options: Any) -> int:
+def audit(
+    *,
+    baseline_ckpt_path: Path | None = None,
+    baseline: nn.Module | str | None = None,
+    checks: list[str] | str = "all",
+    **options: Any,
+) -> int:
     """Find a classifier's weak classes, groups and conditions. The exit status is 1 if a threshold fails.
 
     Args:
         baseline_ckpt_path: As `ckpt_path`, for a second model to show beside the first.
         baseline: As `model`, for the second model.
+        checks: The sections to measure, such as [classes,groups].
     """
     device = named_device(options["device"])
     saved, data, options = model_and_data(**options)
@@ -30,5 +37,5 @@ def audit(*, baseline_ckpt_path: Path | None = None, baseline: nn.Module | str |
         if (state := saved.data_state(data)) and other.data_state(data) not in (None, state):
             raise ValueError(DIFFERENT_ENCODINGS)
         options = {"baseline": other.module.to(device), "baseline_name": other.name, **options}
-    report = reports.audit(saved.module, data, epochs=saved.epochs, **{"name": saved.name, **options})
+    report = reports.audit(saved.module, data, checks=checks, epochs=saved.epochs, **{"name": saved.name, **options})
     return 0 if report.passed else 1

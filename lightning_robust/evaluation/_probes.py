@@ -55,7 +55,7 @@ class CleanProbe(Probe):
 
 @dataclass
 class CorruptionProbe(Probe):
-    """The `score` under each of the suite's corruptions and then levels, along the second axis of every column."""
+    """The `score` when clean, then under each corruption at each level, along the second axis of every column."""
 
     suite: Suite
     score: Callable[[Task, Tensor, Tensor], Columns] = score_outputs
@@ -64,7 +64,7 @@ class CorruptionProbe(Probe):
         return self.measure_each([predictor], batch, positions)[0]
 
     def measure_each(self, predictors: Sequence[Predictor], batch: Batch, positions: Tensor) -> list[Columns]:
-        scores = []
+        scores = [CleanProbe(self.score).measure_each(predictors, batch, positions)]
         for name in self.suite.corruptions:
             for level in self.suite.levels:
                 images = self.suite.images(batch, positions, name, level)
@@ -85,18 +85,21 @@ class AttackProbe(Probe):
 
     attacks: Sequence[Attack]
     seed: int = 0
+    #: Whether the inputs are pixels, which resizing may have pushed just outside [0, 1].
+    clamps: bool = False
     #: The names of the attacks behind the latest result.
     names: tuple[str, ...] = field(default=(), init=False)
 
     def measure(self, predictor: Predictor, batch: Batch, positions: Tensor) -> Columns:
         if batch.target.ndim > 1:
             predictor.task.check_targets(predictor(batch.inputs), batch.target)
-        first = self.attacks[0].evaluate(predictor, batch.inputs, batch.target, seed=self.seed)
+        inputs = batch.inputs.clamp(0, 1) if self.clamps else batch.inputs
+        first = self.attacks[0].evaluate(predictor, inputs, batch.target, seed=self.seed)
         robust, masked, self.names = [first.robust], first.masked.clone(), first.attacks
         for attack in self.attacks[1:]:
             robust.append(holds := robust[-1].clone())
             if len(rows := holds.nonzero()[:, 0]):
-                result = attack.evaluate(predictor, batch.inputs[rows], batch.target[rows], seed=self.seed)
+                result = attack.evaluate(predictor, inputs[rows], batch.target[rows], seed=self.seed)
                 holds[rows], masked[rows] = result.robust, result.masked
         return {"correct": first.correct, "robust": torch.stack(robust, 1), "masked": masked}
 

@@ -6,7 +6,17 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+)
 
 from lightning_robust.batch import Batch, unpack_batch
 
@@ -40,6 +50,15 @@ class LoaderView:
         self.is_indexed = is_batched and not as_stream and not isinstance(loader.dataset, IterableDataset)
         self._chosen: Tensor | None = None
         self._shard = 0, 1
+
+    @classmethod
+    def as_served(cls, loader: Any) -> Self:
+        """The view for held-out data: a loader whose class or sampler may choose the samples is read as a stream."""
+        sampler = getattr(loader, "sampler", None)
+        is_plain = type(loader) is DataLoader and type(loader.batch_sampler) is BatchSampler and loader.batch_size
+        is_whole = type(sampler) is RandomSampler and len(sampler) == len(loader.dataset)
+        is_known = is_whole or type(sampler) in (SequentialSampler, SubsetRandomSampler, DistributedSampler, list)
+        return cls(loader, as_stream=not (is_plain and is_known))
 
     @property
     def positions(self) -> Tensor:

@@ -19,8 +19,8 @@ from lightning_robust.schedules import StepDecay
 from lightning_robust.workflows._subject import Subject
 from lightning_robust.workflows.audit import AuditReport
 from lightning_robust.workflows.audit._configs import ConfigWriter
-from lightning_robust.workflows.audit._findings import Finding
 from lightning_robust.workflows.audit._remedies import REMEDIES
+from lightning_robust.workflows.audit.checks import Finding
 from tests.audit.models import CLEAN_ONLY, Blobs, RowReader, run
 from tests.support import loader, quiet_trainer
 

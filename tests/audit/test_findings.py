@@ -1,11 +1,14 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
-from lightning_robust.workflows.audit._findings import find_weaknesses
 from lightning_robust.workflows.audit._population import Population
-from lightning_robust.workflows.audit._tallies import Tallies
+from lightning_robust.workflows.audit._settings import choose_settings
+from lightning_robust.workflows.audit.checks import BUILT_IN
 
+CORRUPTIONS = ["fog", "snow", "frost", "contrast", "pixelate", "spatter"]
 GROUPS = ["young & north", "young & south", "old & north", "old & south"]
 
 
@@ -15,20 +18,27 @@ def simulated_findings(seed, *, classes=30, size=1200, right=None, withstands=No
     target, group = (torch.randint(count, (size,), generator=generator) for count in (classes, len(GROUPS)))
 
     def chance(rule, default):
-        return torch.rand(1, size, generator=generator) < (default if rule is None else rule(target, group))
+        return torch.rand(size, generator=generator) < (default if rule is None else rule(target, group))
 
-    tallies = Tallies(1, classes)
-    tallies.num_groups, clean = len(GROUPS), chance(right, 0.75)
-    tallies.clean.add(clean, group * classes + target)
-    for name in ["fog", "snow", "frost", "contrast", "pixelate", "spatter"]:
-        corrupted = clean & chance(withstands if name == "fog" else None, 0.88)
-        tallies.corrupted[name].add(corrupted, group)
-        tallies.drops[name].add(clean.float() - corrupted.float(), group)
-    tallies.attacked[0.0].add(clean, target)
-    tallies.attacked[8 / 255].add(clean & chance(survives, 0.6), target)
-    tallies.flips.add(chance(None, flips), torch.zeros_like(target))
+    def table(*hits, **columns):
+        preds = torch.stack([torch.where(own, target, (target + 1) % classes) for own in hits], 1).squeeze(1)
+        columns |= {"preds": preds, "is_nan": preds < 0, "target": target, "group": group}
+        return [{name: values.numpy() for name, values in columns.items()}]
+
+    clean = chance(right, 0.75)
+    corrupted = [clean & chance(withstands if name == "fog" else None, 0.88) for name in CORRUPTIONS]
+    robust = (clean & chance(survives, 0.6))[:, None].expand(-1, 2)
+    results = {
+        "corruptions": table(clean, *corrupted),
+        "attacks": table(clean, correct=clean, robust=robust, masked=torch.zeros_like(clean)),
+        "drift": table(clean, clean ^ chance(None, flips)),
+    }
     counts = np.geomspace(1000, 10, classes).astype(int)
-    return find_weaknesses(tallies, Population([f"c{index}" for index in range(classes)], GROUPS, counts))
+    measurement = SimpleNamespace(
+        population=Population([f"c{index}" for index in range(classes)], GROUPS, counts),
+        settings=choose_settings(corruptions=CORRUPTIONS, attack_budgets="8/255"),
+    )
+    return [own for check in BUILT_IN for own in check.findings(measurement, results.get(check.name, table(clean)))]
 
 
 @pytest.mark.parametrize(("classes", "size"), [(3, 120), (300, 3000)])

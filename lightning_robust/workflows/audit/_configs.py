@@ -13,8 +13,8 @@ from lightning_robust.config import Spec
 from lightning_robust.config._arguments import NotPlainError, describe
 from lightning_robust.methods import ERM
 from lightning_robust.workflows._subject import Subject
-from lightning_robust.workflows.audit._findings import Finding
 from lightning_robust.workflows.audit._remedies import REMEDIES
+from lightning_robust.workflows.audit.checks import Finding
 
 _KEPT_ARGUMENTS = (
     "model",
@@ -73,7 +73,7 @@ class ConfigWriter:
             "data": self._data,
             "trainer": {"max_epochs": self._epochs},
         }
-        path = folder / f"fix-{finding.kind.replace('_', '-')}.yaml"
+        path = folder / config_name(finding.kind)
         comments = "".join(f"# {printable(line)}\n" for line in [f"{finding.title}.", *caveats])
         write_text(path, comments + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         command = f"lightning-robust fit --config {shlex.quote(str(path))}"
@@ -127,6 +127,10 @@ class ConfigWriter:
                 f"{_MISSING_DATA} in the config with the import path of a DataModule."
             )
             return {"class_path": _MISSING_DATA}
+
+
+def config_name(kind: str) -> str:
+    return f"fix-{kind.replace('_', '-')}.yaml"
 
 
 def _filled(template: Any, values: Mapping[str, Any]) -> Any:

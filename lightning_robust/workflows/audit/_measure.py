@@ -1,201 +1,225 @@
-"""The passes over the data. Each batch is reduced to sums and let go."""
+"""The first step of an audit: the passes over the data. Each batch is reduced to a few numbers per sample."""
 
-import warnings
-from collections.abc import Iterator, Sequence
-from itertools import product
-from typing import Literal
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
-from rich.progress import Progress
-from torch import Tensor
+from lightning.pytorch.utilities.seed import isolate_rng
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from torch import Tensor, nn
 
-from lightning_robust._checks import indices_in_range
-from lightning_robust.attacks import PGD
+from lightning_robust._checks import one_of
+from lightning_robust._passes import evaluation_mode, seed_generators
 from lightning_robust.batch import Batch
-from lightning_robust.corruptions import corrupt
-from lightning_robust.corruptions._corrupt import check_shape
-from lightning_robust.workflows._subject import Subject, predictions
-from lightning_robust.workflows.audit._samples import Samples
-from lightning_robust.workflows.audit._settings import Settings
-from lightning_robust.workflows.audit._tallies import Mistake, Tallies
-
-MOST_GROUPS = 1_000
-MOST_CELLS = 5_000_000
-# Resizing can overshoot [0, 1] by a rounding error.
-_SLACK = 1e-3
-# The first pulls towards all rivals at once, and misses samples that the nearest one alone would win.
-_ATTACK_LOSSES: tuple[Literal["cross_entropy", "margin"], ...] = ("cross_entropy", "margin")
+from lightning_robust.evaluation import CleanProbe, Probe, Tally
+from lightning_robust.evaluation._probes import score_outputs
+from lightning_robust.evaluation._scores import Table
+from lightning_robust.tasks import Multiclass
+from lightning_robust.tasks._base import Columns, Task
+from lightning_robust.workflows._subject import Subject, restore_encoders
+from lightning_robust.workflows.audit._held_out import HeldOut
+from lightning_robust.workflows.audit._inputs import Inputs
+from lightning_robust.workflows.audit._population import Population, read_population
+from lightning_robust.workflows.audit._settings import Settings, choose_settings
+from lightning_robust.workflows.audit.checks import Check, Skip, choose_checks
 
 
-class Examiner:
-    """Fills `tallies` for `subjects`, all of which see the very same samples, noise and corruptions."""
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """All that was measured of one model, or of a model and its baseline. Every list has an entry for each.
+
+    Attributes:
+        clean: The scores of the samples as they are: ``preds``, ``target``, ``group``, ``position`` and more.
+        results: By a check's name, what it measured, or the reason why it did not.
+        data: What the report says about the data.
+    """
+
+    subjects: list[Subject]
+    checks: tuple[Check, ...]
+    clean: list[Table]
+    results: dict[str, list[Any] | str]
+    population: Population
+    inputs: Inputs
+    settings: Settings
+    datamodule: Any
+    data: dict[str, Any]
+    notes: tuple[str, ...]
+
+    def only(self, index: int) -> "Measurement":
+        """The part about the model (0) or the baseline (1), as if that had been measured alone."""
+        results = {name: own if isinstance(own, str) else [own[index]] for name, own in self.results.items()}
+        return replace(self, subjects=[self.subjects[index]], clean=[self.clean[index]], results=results)
+
+
+class Evaluator:
+    """Sets up one split of the data for a model and perhaps a baseline, and measures them on it as often as asked.
+
+    The arguments are those of `audit`; `settings` are its options from `quick` to `seed`.
+
+    Attributes:
+        data: The samples. ``data.batches()`` yields them as the models take them, with their positions.
+        clean: The latest clean pass, for the checks to build on.
+    """
 
     def __init__(
-        self, subjects: Sequence[Subject], samples: Samples, settings: Settings, tallies: Tallies, bars: Progress
+        self,
+        model: nn.Module,
+        data: Any,
+        *,
+        baseline: nn.Module | None = None,
+        split: Literal["test", "val", "train"] = "test",
+        class_names: Sequence[str] | None = None,
+        group_names: Sequence[str] | None = None,
+        class_counts: Sequence[int] | None = None,
+        verbose: bool = False,
+        **settings: Any,
     ) -> None:
-        self.subjects, self.samples, self.settings, self.tallies, self.bars = subjects, samples, settings, tallies, bars
-
-    @torch.no_grad()
-    def clean(self, num_groups: int | None) -> None:
-        tallies = self.tallies
-        tallies.num_groups = num_groups or 1
-        suspects = list(self.subjects)
-        for batch in self._batches("Classes and groups", self.settings.clean_limit):
-            indices_in_range("label", batch.target, tallies.num_classes)
-            self._note_inputs(batch, num_groups)
-            logits = [subject(batch.inputs) for subject in self.subjects]
-            suspects = [
-                subject
-                for subject, own in zip(self.subjects, logits, strict=True)
-                if subject in suspects and subject.has_one_output and ((own >= 0) & (own <= 1)).all()
-            ]
-            labels = torch.stack([predictions(own) for own in logits])
-            hits = labels == batch.target
-            tallies.clean.add(hits, _groups(batch) * tallies.num_classes + batch.target)
-            tallies.non_finite += int((labels[0] < 0).sum())
-            shared = [(labels[0], ~hits[0] & (labels[0] == labels[1]))] if len(labels) == 2 else []
-            for counter, (taken, wrong) in zip(
-                tallies.confusions, [*zip(labels, ~hits, strict=True), *shared], strict=True
-            ):
-                counter.update(zip(batch.target[wrong].tolist(), taken[wrong].tolist(), strict=True))
-            if self.settings.examples and self._why_not_images() is None:
-                confidence = logits[0].softmax(1).amax(1)
-                for row in (~hits[0] & confidence.isfinite()).nonzero()[:, 0].tolist():
-                    image = batch.inputs[row].clamp(0, 1).cpu()
-                    mistake = Mistake(float(confidence[row]), int(batch.target[row]), int(labels[0, row]), image)
-                    tallies.keep_mistake(mistake, self.settings.examples)
-        if suspects:
+        self.settings, self._verbose = choose_settings(**settings), verbose
+        self.subjects = [Subject(model), *([] if baseline is None else [Subject(baseline, "baseline")])]
+        if others := [subject for subject in self.subjects if not isinstance(subject.task, Multiclass)]:
             raise ValueError(
-                f"The one output of {suspects[0].title} is always between 0 and 1, like a probability. Read as a "
-                "logit, it would always mean the second class. Remove the final sigmoid, or return a column per class."
+                f"{others[0].title} has the task {type(others[0].task).__name__}, and the audit's checks are for one "
+                "class per sample. Score it with `Trainer.test`."
             )
+        restore_encoders(self.subjects, data)
+        given = {"class_names": class_names, "group_names": group_names, "class_counts": class_counts}
+        with self.leaving_no_trace():
+            split = one_of("split", split, ("test", "val", "train"))
+            self.data = HeldOut(data, split, self.subjects, self.settings.seed)
+            self.population = read_population(self.subjects, self.data, given)
+        self.inputs = Inputs()
+        self.clean: list[Table] = []
 
-    @torch.no_grad()
-    def corruptions(self) -> None:
-        tallies, settings, seen = self.tallies, self.settings, 0
-        reason = self._why_not_images() if settings.corruptions else "No corruptions were asked for."
-        if reason:
-            tallies.skipped["corruptions"] = reason
-            return
-        for batch in self._batches("Corruptions", settings.corruption_limit):
-            clean, groups = self._hits(batch.inputs, batch.target), _groups(batch)
-            indices, seen = range(seen, seen + len(groups)), seen + len(groups)
-            hits: dict[str | None, Tensor] = {}
-            for name in settings.corruptions:
-                images = corrupt(batch.inputs, name, settings.severity, seed=settings.seed, indices=indices)
-                hits[name] = self._hits(images, batch.target)
-            hits[None] = torch.stack(list(hits.values())).mean(0)
-            for key, scores in hits.items():
-                tallies.corrupted[key].add(scores, groups)
-                tallies.drops[key].add(clean - scores, groups)
+    def measure(
+        self, checks: str | Check | Sequence[str | Check] = "all", *, outputs: Sequence[Batch] | None = None
+    ) -> Measurement:
+        """Score the clean samples, then let each of `checks` measure what it needs.
 
-    def attacks(self) -> None:
-        tallies, settings = self.tallies, self.settings
-        is_pixels = self.is_pixels
-        reason = self._why_not_continuous() if settings.budgets else "No attack budgets were asked for."
-        if reason is None and not is_pixels and not settings.has_own_budgets:
-            reason = "The default budgets are for images in [0, 1]. Give `attack_budgets` in the units of these inputs."
-        if reason:
-            tallies.skipped["attacks"] = reason
-            return
-        if is_pixels and settings.budgets[-1] >= 1:
-            raise ValueError(
-                f"An attack budget of {settings.budgets[-1]:g} covers all of [0, 1]. Write budgets like 8/255."
-            )
-        bounds = (0.0, 1.0) if is_pixels else None
-        attacks = {
-            budget: [PGD(budget, steps=settings.attack_steps, bounds=bounds, loss=loss) for loss in _ATTACK_LOSSES]
-            for budget in settings.budgets
-        }
-        for batch in self._batches("Attacks", settings.attack_limit):
-            with torch.no_grad():
-                holds = self._hits(batch.inputs, batch.target).bool()
-            tallies.attacked[0.0].add(holds, batch.target)
-            inputs = batch.inputs.clamp(0, 1) if is_pixels else batch.inputs
-            for budget, ensemble in attacks.items():
-                # What a smaller budget has fooled, a larger one can; so only the survivors are attacked again.
-                for attack, (index, subject) in product(ensemble, enumerate(self.subjects)):
-                    if len(rows := holds[index].nonzero()[:, 0]):
-                        with warnings.catch_warnings():
-                            warnings.filterwarnings("ignore", "The network's input gradient")
-                            result = attack.evaluate(subject, inputs[rows], batch.target[rows], seed=settings.seed)
-                        holds[index, rows] = result.robust
-                        tallies.masked[index] += int(result.masked.sum())
-                tallies.attacked[budget].add(holds, batch.target)
-
-    @torch.no_grad()
-    def drift(self) -> None:
-        tallies = self.tallies
-        if reason := self._why_not_continuous():
-            tallies.skipped["drift"] = reason
-            return
-        generator = torch.Generator().manual_seed(self.settings.seed)
-        for batch in self._batches("Drift", self.settings.corruption_limit):
-            # Drawn a sample at a time, so that the batch size does not change the figures.
-            noise = torch.stack([torch.randn(row.shape, generator=generator) for row in batch.inputs])
-            noisy = batch.inputs + self.settings.drift_noise * noise.to(batch.inputs)
-            flips, squares = [], []
-            for subject in self.subjects:
-                labels, features = subject.predict_with_features(batch.inputs)
-                noisy_labels, moved = subject.predict_with_features(noisy)
-                flips.append(labels != noisy_labels)
-                if features is None or moved is None:
-                    features = moved = torch.full((len(labels), 1), torch.nan)
-                squares += [(moved - features).square().sum(1).cpu(), features.square().sum(1).cpu()]
-            tallies.drift.add(torch.stack(squares))
-            tallies.flips.add(torch.stack(flips), torch.zeros_like(batch.target))
-
-    @property
-    def is_pixels(self) -> bool:
-        return len(self.tallies.input_shape) == 3 and self._is_in_unit_range
-
-    def _batches(self, title: str, limit: int | None) -> Iterator[Batch]:
-        task = self.bars.add_task(title, total=self.samples.count(limit))
-        for batch in self.samples.batches(limit):
-            yield batch
-            self.bars.advance(task, len(batch.target))
-
-    def _hits(self, inputs: Tensor, target: Tensor) -> Tensor:
-        return torch.stack([subject.predict(inputs) == target for subject in self.subjects]).float()
-
-    def _note_inputs(self, batch: Batch, num_groups: int | None) -> None:
-        tallies = self.tallies
-        tallies.input_shape, tallies.is_float = tuple(batch.inputs.shape[1:]), batch.inputs.is_floating_point()
-        if not batch.inputs.isfinite().all():
-            raise ValueError("The audited inputs hold NaN or infinite values. Remove or fill them first.")
-        low, high = (float(end) for end in batch.inputs.float().aminmax())
-        tallies.input_range = min(low, tallies.input_range[0]), max(high, tallies.input_range[1])
-        if batch.group is None:
-            tallies.skipped["groups"] = "The batches carry no groups. Yield (inputs, target, group) to audit them."
-            return
-        tallies.num_groups = num_groups or max(tallies.num_groups, int(batch.group.max()) + 1)
-        if tallies.num_groups > MOST_GROUPS or tallies.num_groups * tallies.num_classes > MOST_CELLS:
-            raise ValueError(
-                f"The batches' third item runs to {tallies.num_groups:,} groups, and an audit takes at most "
-                f"{MOST_GROUPS:,} groups and {MOST_CELLS:,} pairs of group and class. Merge groups; or, if that "
-                "item is a sample's index, leave it out."
-            )
-        indices_in_range("group", batch.group, tallies.num_groups)
-
-    @property
-    def _is_in_unit_range(self) -> bool:
-        return self.tallies.input_range[0] >= -_SLACK and self.tallies.input_range[1] <= 1 + _SLACK
-
-    def _why_not_continuous(self) -> str | None:
-        return None if self.tallies.is_float else "The inputs are integers, which cannot be changed by a little."
-
-    def _why_not_images(self) -> str | None:
-        try:
-            check_shape(self.tallies.input_shape)
-        except ValueError:
-            return f"Corruptions are for grey or RGB images, and a sample has shape {self.tallies.input_shape}."
-        if self.tallies.is_float and self._is_in_unit_range:
-            return None
-        return (
-            "Corruptions need floats in [0, 1], and these images run from {:.3g} to {:.3g}. Move the "
-            "normalisation into the model.".format(*self.tallies.input_range)
+        Args:
+            checks: As in `audit`.
+            outputs: In place of the clean pass, ``Batch(logits, target, group)`` for each model, with every sample in
+                the order of ``data.batches()``.
+        """
+        known, wanted = choose_checks(checks)
+        self.clean = self.own_clean if outputs is None else self._read_clean(outputs)
+        results: dict[str, list[Any] | str] = {}
+        for check in known:
+            try:
+                results[check.name] = check.measure(self) if check in wanted else "This check was not asked for."
+            except Skip as reason:
+                results[check.name] = str(reason)
+        several = f"The split has {self.data.loaders} dataloaders, and the first was audited."
+        return Measurement(
+            subjects=self.subjects,
+            checks=known,
+            clean=self.clean,
+            results=results,
+            population=self.population,
+            inputs=self.inputs,
+            settings=self.settings,
+            datamodule=self.data.datamodule,
+            data=self._describe_data(),
+            notes=(several,) if self.data.loaders > 1 else (),
         )
 
+    def run(self, title: str, probe: Probe, limit: int | None = None) -> list[Table]:
+        """One pass of `probe` over at most `limit` samples. Each model's table also has their labels and positions."""
+        with self.leaving_no_trace():
+            subset = self.data.subset(limit)
+        with self.leaving_no_trace(), _progress_bars(self._verbose) as bars:
+            total = len(subset) if subset is not None else self.data.size if self.data.view.is_indexed else None
+            bar = bars.add_task(title, total=total)
 
-def _groups(batch: Batch) -> Tensor:
-    return torch.zeros_like(batch.target) if batch.group is None else batch.group
+            def measured() -> Iterator[tuple[list[Columns], Batch, Tensor]]:
+                for batch, positions in self.data.batches(subset):
+                    self.inputs = self.inputs.including(batch.inputs)
+                    yield probe.measure_each(self.subjects, batch, positions), batch, positions
+                    bars.advance(bar, len(positions))
+
+            return self._tabulate(measured())
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        """Inside, the models are in eval mode without gradients, and the random state is the seed's."""
+        with ExitStack() as stack:
+            stack.enter_context(isolate_rng(include_cuda=any(own.device.type == "cuda" for own in self.subjects)))
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+            for subject in self.subjects:
+                stack.enter_context(evaluation_mode(subject))
+                seed_generators(self.settings.seed, subject.device)
+            yield
+
+    @cached_property
+    def own_clean(self) -> list[Table]:
+        """The models' scores on the samples as they are. Whatever is wrong with the data comes to light here."""
+        tables = self.run("Classes and groups", CleanProbe(_score_clean), self.settings.clean_limit)
+        for subject, table in zip(self.subjects, tables, strict=True):
+            if subject.has_one_output and table["is_in_unit_range"].all():
+                raise ValueError(
+                    f"The one output of {subject.title} is always between 0 and 1, like a probability. Read as a "
+                    "logit, it would always mean the second class. Remove the final sigmoid, or return a column per "
+                    "class."
+                )
+        self.settings.check_budgets(self.inputs.are_pixels and self.inputs.is_float)
+        return self._with_groups(tables)
+
+    def _read_clean(self, outputs: Sequence[Batch]) -> list[Table]:
+        shape = self.data.size, len(self.population.class_names)
+        if [tuple(own.inputs.shape) for own in outputs] != [shape] * len(self.subjects):
+            raise ValueError(f"`outputs` must hold logits of shape {shape} for each of {len(self.subjects)} models.")
+        if not self.inputs.shape:
+            with self.leaving_no_trace():
+                self.inputs = self.inputs.including(next(self.data.batches())[0].inputs)
+        columns = [CleanProbe().read(self.subjects[0].task, own.inputs, own.target) for own in outputs]
+        return self._with_groups(self._tabulate([(columns, outputs[0], torch.arange(self.data.size))]))
+
+    def _with_groups(self, tables: list[Table]) -> list[Table]:
+        self.population = self.population.with_groups(tables[0].get("group"))
+        return tables
+
+    def _tabulate(self, parts: Iterable[tuple[list[Columns], Batch, Tensor]]) -> list[Table]:
+        tallies, samples = [Tally() for _ in self.subjects], Tally()
+        for measured, batch, positions in parts:
+            groups = {} if batch.group is None else {"group": batch.group}
+            samples.add({"position": positions, "target": self.subjects[0].task.classes(batch.target), **groups})
+            for tally, columns in zip(tallies, measured, strict=True):
+                tally.add(columns)
+        shared = samples.columns()
+        return [{name: own.numpy() for name, own in (tally.columns() | shared).items()} for tally in tallies]
+
+    def _describe_data(self) -> dict[str, Any]:
+        data = self.data
+        holder = data.datamodule or getattr(data.view.loader, "dataset", data.view.loader)
+        holder = getattr(holder, "datamodule", holder)
+        is_transfer = data.split == "test" and getattr(holder, "test_source", None) is not None
+        source = getattr(holder, "test_source" if is_transfer else "source", holder)
+        place = getattr(source, "path", None) or getattr(source, "root", None)
+        split = {"test": "test", "val": "validation", "train": "training"}[data.split]
+        return {
+            "name": type(source).__name__ + (f" ({Path(place).name})" if isinstance(place, str | Path) else ""),
+            "split": "held-out" if data.datamodule is None else split,
+            "samples": len(self.clean[0]["position"]),
+            "available": data.size,
+            "classes": len(self.population.class_names),
+            "groups": len(self.population.group_names or ()),
+            "input_shape": list(self.inputs.shape),
+        }
+
+
+def _score_clean(task: Task, logits: Tensor, target: Tensor) -> Columns:
+    return {**score_outputs(task, logits, target), "is_in_unit_range": ((logits >= 0) & (logits <= 1)).all(1)}
+
+
+def _progress_bars(verbose: bool) -> Progress:
+    console = Console(stderr=True)
+    is_shown = verbose and (console.is_terminal or console.is_jupyter)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    return Progress(
+        *columns, console=console if is_shown else Console(quiet=True), transient=True, disable=not is_shown
+    )

@@ -13,17 +13,21 @@ import jinja2
 from torch import Tensor
 
 from lightning_robust.workflows.audit import _wording
-from lightning_robust.workflows.audit._tallies import Mistake
-from lightning_robust.workflows.audit._thresholds import HEADLINES
+from lightning_robust.workflows.audit._measure import Measurement
+from lightning_robust.workflows.audit._thresholds import headlines_of
 
 _MOST_ROWS = 12
 _MOST_COLUMNS = 8
 _THUMBNAIL_SIDE = 128
 
 
-def render_page(figures: Mapping[str, Any], mistakes: Sequence[Mistake] = ()) -> str:
+def render_page(figures: Mapping[str, Any], measurement: Measurement) -> str:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     wording = (
         "figure_text",
@@ -38,22 +42,19 @@ def render_page(figures: Mapping[str, Any], mistakes: Sequence[Mistake] = ()) ->
     environment.filters.update({name: getattr(_wording, name) for name in wording})
     environment.filters.update(commas="{:,}".format, position=_position, worst_first=_worst_first, with_code=_with_code)
     environment.tests["number"] = lambda value: not math.isnan(value)
-    names = [row["name"] for row in figures["classes"]["rows"]]
-    examples = [
-        {"label": names[m.label], "predicted": names[m.predicted], "confidence": m.confidence, "png": _png(m.image)}
-        for m in sorted(mistakes, reverse=True)
+    environment.filters.update(scatter=_scatter, map_columns=_map_columns, darkest=_darkest, png=_png)
+    sections = [
+        (check, figures[check.name], measurement.results[check.name], environment.from_string(check.template))
+        for check in measurement.checks
     ]
-    folder = files(__package__)
-    return environment.from_string(folder.joinpath("page.html").read_text(encoding="utf-8")).render(
-        **figures,
-        style=folder.joinpath("page.css").read_text(encoding="utf-8"),
-        headlines=HEADLINES,
+    return environment.get_template("page.html").render(
+        figures,
+        style=files(__package__).joinpath("page.css").read_text(encoding="utf-8"),
+        sections=sections,
+        headlines=headlines_of(measurement.checks),
+        class_names=measurement.population.class_names,
         most_rows=_MOST_ROWS,
-        scatter=_scatter(figures["classes"]["rows"]),
-        columns=_map_columns(figures["corruptions"]),
-        darkest=_darkest(figures["corruptions"]),
         shared_caveats=_shared_caveats(figures["findings"]),
-        examples=examples,
     )
 
 

@@ -1,21 +1,24 @@
 """Who is in the data: the names of classes and groups, and how often training saw each class."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
+from lightning_robust._checks import indices_in_range
 from lightning_robust.facts import DataFacts
 from lightning_robust.methods._discovery import declared_facts
 from lightning_robust.metrics._long_tail import shot_masks
 from lightning_robust.workflows._subject import Subject
-from lightning_robust.workflows.audit._samples import Samples
+from lightning_robust.workflows.audit._held_out import HeldOut
 
 # Below this ratio of the largest class to the smallest, "head" and "tail" would only name noise.
 LEAST_IMBALANCE = 1.5
+MOST_GROUPS = 1_000
+MOST_CELLS = 5_000_000
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,24 @@ class Population:
     """`why_no_counts` is the sentence that stands in for missing `class_counts`."""
 
     class_names: list[str]
-    group_names: list[str] | None = None
+    group_names: list[str] = field(default_factory=list)
     class_counts: np.ndarray | None = None
     why_no_counts: str = ""
+    group_attributes: Mapping[str, list[str]] = field(default_factory=dict)
 
-    def group_name(self, index: int) -> str:
-        return str(index) if self.group_names is None else self.group_names[index]
+    def with_groups(self, groups: np.ndarray | None) -> "Population":
+        """With the groups that the samples turned out to have, which are numbered if they have no names."""
+        if groups is None:
+            return replace(self, group_names=[], group_attributes={})
+        size = len(self.group_names) or int(groups.max()) + 1
+        if size > MOST_GROUPS or size * len(self.class_names) > MOST_CELLS:
+            raise ValueError(
+                f"The batches' third item runs to {size:,} groups, and an audit takes at most {MOST_GROUPS:,} groups "
+                f"and {MOST_CELLS:,} pairs of group and class. Merge groups; or, if that item is a sample's index, "
+                "leave it out."
+            )
+        indices_in_range("group", torch.from_numpy(groups), size)
+        return replace(self, group_names=self.group_names or [str(index) for index in range(size)])
 
     @cached_property
     def ends(self) -> tuple[np.ndarray, np.ndarray] | None:
@@ -41,8 +56,9 @@ class Population:
 
     @cached_property
     def attributes(self) -> dict[str, list[int]]:
-        """The groups that share each value, where groups are intersections named like ``young & north``."""
-        parts = [name.split(" & ") for name in self.group_names or ()]
+        """The groups that share each value, where groups are intersections: declared, or named ``young & north``."""
+        declared = [list(values) for values in zip(*self.group_attributes.values(), strict=True)]
+        parts = declared or [name.split(" & ") for name in self.group_names]
         if len({len(values) for values in parts}) != 1 or len(parts[0]) < 2:
             return {}
         members: dict[str, list[int]] = {}
@@ -55,18 +71,20 @@ class Population:
         return members
 
     @property
-    def why_no_ends(self) -> str:
+    def why_no_ends(self) -> str | None:
+        if self.ends is not None:
+            return None
         return self.why_no_counts or "The training classes are about equal in size, so there is no head or tail."
 
 
-def read_population(subjects: Sequence[Subject], samples: Samples, given: Mapping[str, Any]) -> Population:
+def read_population(subjects: Sequence[Subject], data: HeldOut, given: Mapping[str, Any]) -> Population:
     """What the caller has `given` wins; names then come from the data, and counts from the model."""
     is_private = any(subject.is_private for subject in subjects)
-    declared = DataFacts(declared_facts(samples.datamodule, private=is_private)).known()
+    declared = DataFacts(declared_facts(data.datamodule, private=is_private)).known()
     given = DataFacts(given).known()
-    if not samples.size:
+    if (first := next(data.batches(), None)) is None:
         raise ValueError("There are no samples to audit. Hold some out, or choose the other `split`.")
-    inputs = next(samples.batches(2)).inputs
+    inputs = first[0].inputs[:2]
     num_classes, *others = (_count_logits(subject, inputs) for subject in subjects)
     sizes = {"The baseline": others[0] if others else None, "The data": declared.get("num_classes")}
     sizes |= {f"`{name}`": len(given[name]) for name in ("class_names", "class_counts") if name in given}
@@ -91,12 +109,13 @@ def read_population(subjects: Sequence[Subject], samples: Samples, given: Mappin
     if is_private:
         why_no_counts = "Training counts are private, so they were not read and there is no head or tail."
     elif counts is None:
-        counts = trained.get("class_counts") or declared.get("class_counts") or samples.training_counts(num_classes)
+        counts = trained.get("class_counts") or declared.get("class_counts") or data.training_counts(num_classes)
     return Population(
         given.get("class_names") or names or [str(index) for index in range(num_classes)],
-        given.get("group_names") or declared.get("group_names"),
+        given.get("group_names") or declared.get("group_names", []),
         None if counts is None else np.array(counts),
         why_no_counts if counts is None else "",
+        {} if "group_names" in given else declared.get("group_attributes", {}),
     )
 
 

@@ -13,7 +13,7 @@ from lightning_robust._files import printable
 from lightning_robust.config import Spec
 from lightning_robust.config._arguments import revive
 from lightning_robust.methods import RobustModule
-from lightning_robust.workflows.audit._thresholds import HEADLINES
+from lightning_robust.workflows.audit._thresholds import headlines_of
 from lightning_robust.workflows.audit._wording import (
     budget_text,
     difference_unit,
@@ -23,6 +23,7 @@ from lightning_robust.workflows.audit._wording import (
     shortened,
     unit_of,
 )
+from lightning_robust.workflows.audit.checks import BUILT_IN, Check
 
 _ENDS = ("value", "low", "high")
 _BUILDING_ARGUMENTS = ("model", "model_options", "pretrained")
@@ -42,11 +43,13 @@ class AuditReport:
 
     Attributes:
         figures: Everything in ``audit.json``, with NaN where that has null.
-        page: The path of ``audit.html``.
+        page: The path of ``audit.html``, or None for a report that was not written.
+        checks: Those behind its sections.
     """
 
     figures: dict[str, Any] = field(repr=False)
-    page: Path
+    page: Path | None = None
+    checks: tuple[Check, ...] = field(default=BUILT_IN, repr=False, compare=False)
 
     @property
     def summary(self) -> dict[str, dict[str, Any]]:
@@ -73,6 +76,8 @@ class AuditReport:
         configs = {finding["kind"]: finding["config"] for finding in self.findings}
         if kind not in configs:
             raise ValueError(f"The audit has no finding of the kind {kind!r}. Its findings are {list(configs)}.")
+        if self.page is None or configs[kind] is None:
+            raise ValueError(f"The finding {kind!r} has no config. A written report has one for each built-in kind.")
         spec = Spec.read(self.page.with_name(configs[kind]), "model")
         if model is None:
             return spec.build(RobustModule)
@@ -88,9 +93,10 @@ class AuditReport:
         against = f" against {shortened(figures['baseline']['name'])}" if figures["baseline"] else ""
         yield f"{shortened(figures['model']['name'])}{against}, on {shortened(figures['data']['name'])}"
         yield f"  {'':<26}{'':>8}  {'95% interval':<20}{'n':>8}" + ("  baseline  difference" if against else "")
+        titles = {metric: headline.title for metric, headline in headlines_of(self.checks).items()}
         for metric, figure in self.summary.items():
             if not math.isnan(figure["value"]):
-                yield _summary_line(metric, figure)
+                yield _summary_line(titles.get(metric, metric), unit_of(metric), figure)
         if "rows" in (attacks := figures["attacks"]):
             yield f"  Attack: {budget_text(attacks['rows'][-1]['budget'])}, by {figures['settings']['attack']}"
         if "epsilon" in (privacy := figures["privacy"]):
@@ -100,7 +106,8 @@ class AuditReport:
         yield ""
         for finding in self.findings:
             yield f"• {finding['title']}."
-            yield f"  Try {finding['method']}: {finding['command']}"
+            if finding["method"]:
+                yield f"  Try {finding['method']}: {finding['command']}"
         yield from dict.fromkeys(f"Note: {caveat}" for finding in self.findings for caveat in finding["caveats"])
         if not self.findings:
             yield "No weakness stands clear of noise."
@@ -108,7 +115,8 @@ class AuditReport:
         for threshold in figures["thresholds"]:
             measured = "not measured" if math.isnan(threshold["value"]) else f"is {threshold['value']:.4g}"
             yield f"{'passed' if threshold['passed'] else 'FAILED'}: {threshold['condition']} ({measured})"
-        yield f"Report: {self.page}"
+        if self.page is not None:
+            yield f"Report: {self.page}"
 
 
 def csv_rows(node: Any, path: tuple[str, ...] = (), names: tuple[str, ...] = ()) -> Iterator[list[Any]]:
@@ -125,9 +133,8 @@ def csv_rows(node: Any, path: tuple[str, ...] = (), names: tuple[str, ...] = ())
             yield from csv_rows(item, path if key == "rows" else (*path, key), names)
 
 
-def _summary_line(metric: str, figure: Mapping[str, Any]) -> str:
-    unit = unit_of(metric)
-    line = f"  {HEADLINES[metric][0]:<26}{figure_text(figure, unit):>8}  {interval_text(figure, unit):<20}"
+def _summary_line(title: str, unit: str, figure: Mapping[str, Any]) -> str:
+    line = f"  {title:<26}{figure_text(figure, unit):>8}  {interval_text(figure, unit):<20}"
     line += f"{figure['count']:>8,}"
     if "difference" in figure:
         change, signed = figure["difference"], difference_unit(unit)

@@ -26,18 +26,23 @@ class Settings:
     attack_steps: int
     examples: int
     seed: int
-    drift_noise: float = 0.01
+
+    def check_budgets(self, are_pixels: bool) -> None:
+        if are_pixels and self.budgets and self.budgets[-1] >= 1:
+            raise ValueError(
+                f"An attack budget of {self.budgets[-1]:g} covers all of [0, 1]. Write budgets like 8/255."
+            )
 
 
 def choose_settings(
     *,
-    quick: bool,
-    max_samples: int | None,
-    corruptions: str | Sequence[str] | None,
-    severity: int,
-    attack_budgets: float | str | Sequence[float | str] | None,
-    examples: int,
-    seed: int,
+    quick: bool = False,
+    max_samples: int | None = None,
+    corruptions: str | Sequence[str] | None = None,
+    severity: int = 3,
+    attack_budgets: float | str | Sequence[float | str] | None = None,
+    examples: int = 0,
+    seed: int = 0,
 ) -> Settings:
     clean, corruption, attack = (10_000, 1_000, 500) if quick else (None, 10_000, 2_000)
     if max_samples is not None:

@@ -9,22 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_robust._checks import number
+from lightning_robust.workflows.audit.checks import Check, Headline
 
-# Each headline figure, its title, and the section that measures it.
-HEADLINES = {
-    "accuracy": ("Accuracy", "classes"),
-    "balanced_accuracy": ("Balanced accuracy", "classes"),
-    "worst_class_accuracy": ("Worst class", "classes"),
-    "worst_group_accuracy": ("Worst group", "groups"),
-    "corrupted_accuracy": ("Under corruption", "corruptions"),
-    "degradation_disparity": ("Disparity Δp, points", "corruptions"),
-    "robust_accuracy": ("Under attack", "attacks"),
-    "balanced_robust_accuracy": ("Balanced, under attack", "attacks"),
-    "tail_robust_accuracy": ("Tail, under attack", "attacks"),
-    "flip_rate": ("Flipped by faint noise", "drift"),
-    "tdi": ("Drift, TDI × 1000", "drift"),
-}
-_UNBOUNDED = ("tdi", "epsilon")
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _FORM = re.compile(r"\s*(\w+)((?:\.difference)?(?:\.low|\.high)?)\s*(>=|<=|>|<)\s*(\S+?)\s*(%?)\s*")
 
@@ -51,12 +37,18 @@ class Threshold:
         }
 
 
-def read_thresholds(texts: str | Sequence[str], *, has_baseline: bool) -> list[Threshold]:
+def read_thresholds(texts: str | Sequence[str], checks: Sequence[Check], *, has_baseline: bool) -> list[Threshold]:
     """Parse conditions, before any time is spent on measuring."""
-    return [_read(text, has_baseline) for text in ([texts] if isinstance(texts, str) else texts)]
+    known = {**headlines_of(checks), "epsilon": Headline("Privacy ε", is_fraction=False)}
+    return [_read(text, known, has_baseline) for text in ([texts] if isinstance(texts, str) else texts)]
 
 
-def _read(text: str, has_baseline: bool) -> Threshold:
+def headlines_of(checks: Sequence[Check]) -> dict[str, Headline]:
+    """The figures of the summary, in its order."""
+    return {metric: headline for check in checks for metric, headline in check.headlines.items()}
+
+
+def _read(text: str, known: Mapping[str, Headline], has_baseline: bool) -> Threshold:
     match = _FORM.fullmatch(text.replace("≥", ">=").replace("≤", "<=")) if isinstance(text, str) else None
     if match is None:
         raise ValueError(
@@ -64,7 +56,7 @@ def _read(text: str, has_baseline: bool) -> Threshold:
             "command line."
         )
     metric, suffix, comparison, written, percent = match.groups()
-    parts, known = tuple(suffix.split(".")[1:]), [*HEADLINES, "epsilon"]
+    parts = tuple(suffix.split(".")[1:])
     if metric not in known:
         closest = difflib.get_close_matches(metric, known, n=len(known), cutoff=0)
         raise ValueError(f"The threshold {text!r} names no figure of the audit. Choose one of: {', '.join(closest)}.")
@@ -73,6 +65,6 @@ def _read(text: str, has_baseline: bool) -> Threshold:
     if "difference" in parts and not has_baseline:
         raise ValueError(f"The threshold {text!r} compares two models. Give the other one as `baseline`.")
     limit = number(f"the limit in {text}", written) / (100 if percent else 1)
-    if abs(limit) > 1 and metric not in _UNBOUNDED:
+    if abs(limit) > 1 and known[metric].is_fraction:
         raise ValueError(f"`{metric}` is a fraction, so {text!r} is out of range. Write 0.7 or 70%, not 70.")
     return Threshold(metric, parts, comparison, limit)

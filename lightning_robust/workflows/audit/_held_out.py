@@ -1,0 +1,158 @@
+"""The audited samples: each once, in a fixed order, and prepared as `Trainer.test` would prepare them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_robust._lightning import lending_trainer
+from lightning_robust.batch import Batch
+from lightning_robust.evaluation import LoaderView, named_loaders
+from lightning_robust.methods._discovery import Discovery
+from lightning_robust.workflows._subject import Subject
+from lightning_robust.workflows._trial import quiet
+
+_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+class HeldOut:
+    """One split of a DataModule, or a DataLoader, as batches on the model's device.
+
+    Attributes:
+        view: The samples, which gives their positions, units and names.
+        loaders: How many dataloaders the split has. The first is used.
+    """
+
+    def __init__(self, data: Any, split: str, subjects: Sequence[Subject], seed: int) -> None:
+        self.split, self._subject, self._seed = split, subjects[0], seed
+        # By its methods rather than its class, so that a `pytorch_lightning` DataModule will do too.
+        self.datamodule = data if hasattr(data, "test_dataloader") else None
+        self._hooks = {name: self._find_hook(name, subjects) for name in _HOOKS}
+        loader, *others = named_loaders(data if self.datamodule is None else self._set_up()).values()
+        loader = DataLoader(loader, 64) if isinstance(loader, Dataset) else loader
+        if isinstance(loader, Iterator | str | Tensor) or not hasattr(loader, "__iter__"):
+            raise TypeError(
+                f"Cannot audit on a {type(loader).__name__}. Pass a LightningDataModule or a DataLoader: the audit "
+                "reads the data several times."
+            )
+        if getattr(getattr(loader, "sampler", None), "replacement", False):
+            raise ValueError(
+                "This DataLoader draws with replacement, and repeated samples would make every interval too narrow. "
+                "Audit on a loader without that sampler."
+            )
+        self.view, self.loaders = LoaderView.as_served(loader), 1 + len(others)
+
+    @cached_property
+    def size(self) -> int:
+        if self.view.is_indexed:
+            return len(self.view.positions)
+        return sum(len(positions) for _, positions in self.batches())
+
+    def subset(self, limit: int | None) -> Tensor | None:
+        """The positions of `limit` samples drawn evenly, since test sets are often sorted; None for all samples."""
+        if limit is None or limit >= self.size:
+            return None
+        return torch.from_numpy(np.sort(np.random.default_rng(self._seed).choice(self.size, limit, replace=False)))
+
+    def batches(self, positions: Tensor | Sequence[int] | None = None) -> Iterator[tuple[Batch, Tensor]]:
+        """All samples, or those at `positions`, with their positions."""
+        return (self.view if positions is None else self.view.select(positions)).batches(self.prepare)
+
+    def prepare(self, raw: Any) -> Batch:
+        """One of the loader's batches, through the data hooks and onto the model's device."""
+        before, transfer, after = self._hooks.values()
+        if any(self._hooks.values()):
+            with self._as_in_test():
+                raw = before(raw, 0) if before else raw
+                raw = transfer(raw, self._subject.device, 0) if transfer else self._move(raw)
+                raw = after(raw, 0) if after else raw
+        else:
+            raw = self._move(raw)
+        batch = self._subject.unpack(raw)
+        if not isinstance(batch.inputs, Tensor):
+            kind = type(batch.inputs).__name__
+            raise TypeError(f"The batch's inputs are a {kind}. The audit needs one tensor of inputs.")
+        return batch
+
+    def training_counts(self, num_classes: int) -> np.ndarray | None:
+        """Samples per class in the DataModule's training split, if it has one."""
+        if not _overrides(self.datamodule, "train_dataloader"):
+            return None
+        make_loader, subject = self.datamodule.train_dataloader, self._subject
+        discover = Discovery(
+            make_loader, subject.unpack, task=subject.task, private=False, known={"num_classes": num_classes}
+        )
+        with self._as_in_test():
+            return discover("class_counts")["class_counts"].numpy()
+
+    def _move(self, raw: Any) -> Any:
+        return move_data_to_device(raw, self._subject.device)
+
+    def _set_up(self) -> Any:
+        datamodule: Any = self.datamodule
+        if not _overrides(datamodule, f"{self.split}_dataloader"):
+            other = "val" if self.split == "test" else "test"
+            raise ValueError(
+                f"{type(datamodule).__name__} has no `{self.split}_dataloader`. Add one, or set split={other!r}."
+            )
+        is_ours = type(datamodule).__module__.startswith("lightning_robust")
+        with self._as_in_test():
+            datamodule.prepare_data()
+            if self.split == "train" or (_overrides(datamodule, "train_dataloader") and not is_ours):
+                datamodule.setup("fit")
+            if self.split == "train":
+                # This library's DataModules can leave out augmentation and resampling.
+                return getattr(datamodule, "plain_train_dataloader", datamodule.train_dataloader)()
+            datamodule.setup("test" if self.split == "test" else "validate")
+            return getattr(datamodule, f"{self.split}_dataloader")()
+
+    @contextmanager
+    def _as_in_test(self) -> Iterator[None]:
+        with lending_trainer(self._trainer, self._subject.module, self.datamodule):
+            yield
+
+    @cached_property
+    def _trainer(self) -> Trainer:
+        """Never run. Data hooks commonly ask the Trainer whether to augment, or for their rank."""
+        device = self._subject.device
+        with quiet():
+            trainer = Trainer(
+                accelerator=device.type if device.type in ("cuda", "mps") else "cpu",
+                devices=[device.index or 0] if device.type == "cuda" else 1,
+                plugins=[LightningEnvironment()],
+                barebones=True,
+            )
+        is_validation = self.split == "val"
+        trainer.state.fn = TrainerFn.VALIDATING if is_validation else TrainerFn.TESTING
+        trainer.state.stage = RunningStage.VALIDATING if is_validation else RunningStage.TESTING
+        trainer.datamodule = self.datamodule  # type: ignore[attr-defined]
+        if isinstance(self._subject.module, LightningModule):
+            trainer.strategy.connect(self._subject.module)
+        return trainer
+
+    def _find_hook(self, name: str, subjects: Sequence[Subject]) -> Any:
+        """As in a Trainer, the DataModule's hook wins over the module's."""
+        if _overrides(self.datamodule, name):
+            return getattr(self.datamodule, name)
+        modules = [subject.module for subject in subjects]
+        if len({getattr(type(module), name, None) if _overrides(module, name) else None for module in modules}) > 1:
+            raise ValueError(
+                f"The two models prepare batches differently in `{name}`, so one set of inputs cannot serve both. "
+                "Move that step into `forward`, or audit each alone."
+            )
+        return getattr(modules[0], name) if _overrides(modules[0], name) else None
+
+
+def _overrides(owner: Any, name: str) -> bool:
+    """Whether `name` is the user's own, rather than the placeholder of either Lightning package."""
+    method = getattr(owner, name, None)
+    return method is not None and getattr(method, "__qualname__", "") != getattr(LightningDataModule, name).__qualname__

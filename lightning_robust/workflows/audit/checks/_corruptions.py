@@ -1,0 +1,114 @@
+"""Accuracy under each corruption, and how unequally the groups lose it."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from lightning_robust.corruptions._suite import Suite
+from lightning_robust.evaluation import CorruptionProbe
+from lightning_robust.evaluation._extremes import disparity, disparity_difference
+from lightning_robust.evaluation._proportions import difference, each, overall
+from lightning_robust.evaluation._scores import Scores, Table, extreme_figure, figures_by, mean_figure, paired
+from lightning_robust.workflows.audit._population import Population
+from lightning_robust.workflows.audit._settings import Settings
+from lightning_robust.workflows.audit._wording import corruption_text, points, quoted
+from lightning_robust.workflows.audit.checks._base import (
+    ALPHA_SHARE,
+    LEAST_GAP,
+    Check,
+    Finding,
+    Headline,
+    Skip,
+    gap_text,
+    hits,
+)
+
+if TYPE_CHECKING:
+    from lightning_robust.workflows.audit._measure import Evaluator, Measurement
+
+_LEAST_DROP = 0.10
+
+
+class Corruptions(Check):
+    name = "corruptions"
+    headlines: ClassVar = {
+        "corrupted_accuracy": Headline("Under corruption"),
+        "degradation_disparity": Headline("Disparity Δp, points"),
+    }
+    template = '{% include "sections/corruptions.html" %}'
+
+    def describe(self, settings: Settings) -> dict[str, Any]:
+        return {"severity": settings.severity}
+
+    def measure(self, evaluator: "Evaluator") -> list[Table]:
+        settings = evaluator.settings
+        if reason := evaluator.inputs.why_not_images if settings.corruptions else "No corruptions were asked for.":
+            raise Skip(reason)
+        suite = Suite(settings.corruptions, settings.severity, None, "auto", settings.seed)
+        return evaluator.run("Corruptions", CorruptionProbe(suite), settings.corruption_limit)
+
+    def section(self, measurement: "Measurement", results: list[Table]) -> dict[str, Any]:
+        names, group = measurement.population.group_names, results[0].get("group", np.zeros_like(results[0]["target"]))
+        size, rows = max(1, len(names)), {}
+        for name, (left, lost) in _outcomes(measurement, results).items():
+            by_group = zip(names, figures_by(left, group, size), figures_by(lost[:2], group, size), strict=False)
+            rows[name] = {
+                "name": name or "mean",
+                "accuracy": mean_figure(left),
+                "drop": mean_figure(lost[:2]),
+                "degradation_disparity": extreme_figure(lost, group, size, disparity, disparity_difference),
+                "groups": [{"name": own, "accuracy": accuracy, "drop": drop} for own, accuracy, drop in by_group],
+            }
+        mean = rows.pop(None)
+        return {
+            "corrupted_accuracy": mean["accuracy"],
+            "degradation_disparity": mean["degradation_disparity"],
+            "mean": mean,
+            "rows": list(rows.values()),
+        }
+
+    def findings(self, measurement: "Measurement", results: list[Table]) -> Iterator[Finding]:
+        outcomes = _outcomes(measurement, results[:1])
+        lost = {name: drops for name, (_, (drops,)) in outcomes.items()}
+        if measurement.population.group_names:
+            yield from self._unequal(measurement.population, results[0], lost)
+        drops = {name: own.pooled() for name, own in lost.items() if name is not None}
+        if clear := [
+            name for name, sums in drops.items() if overall(sums, ALPHA_SHARE / len(drops)).low >= _LEAST_DROP
+        ]:
+            name = max(clear, key=lambda name: overall(drops[name]).value)
+            drop = overall(drops[name])
+            evidence = {"Accuracy left": overall(outcomes[name][0][0].pooled()), "Lost, points": drop}
+            title = f"{corruption_text(name)} costs {points(drop.value)}"
+            detail = f"{len(clear)} of the {len(drops)} corruptions tried clearly cost more than {points(_LEAST_DROP)}."
+            yield Finding("degradation", self.name, title, detail, evidence, {"corruption": name})
+
+    def _unequal(self, population: Population, table: Table, lost: Mapping[str | None, Scores]) -> Iterator[Finding]:
+        drops = {name: own.by(table["group"], len(population.group_names)) for name, own in lost.items()}
+        level = ALPHA_SHARE / sum(sums.occupied for sums in drops.values())
+        candidates = [
+            (gap.low, name, group)
+            for name, sums in drops.items()
+            for group, gap in enumerate(map(difference, each(sums, level), each(sums.others(), level)))
+            if gap.low > 0 and gap.value >= LEAST_GAP and sums.mean[group] > 0
+        ]
+        if candidates:
+            _, name, group = max(candidates, key=lambda candidate: candidate[0])
+            who, sums = quoted(population.group_names[group]), drops[name]
+            evidence = {f"Lost by {who}": overall(sums[group]), "Lost by others": overall(sums.others()[group])}
+            title = f"{corruption_text(name)} costs group {who} {gap_text(evidence)} more than the rest"
+            detail = "Each loss is clean minus corrupted accuracy on the same images."
+            values = {"corruption": name, "groups": [group]}
+            yield Finding("unequal_degradation", self.name, title, detail, evidence, values)
+
+
+def _outcomes(measurement: "Measurement", tables: list[Table]) -> dict[str | None, tuple[list[Scores], list[Scores]]]:
+    """The accuracy left and lost under each corruption, and under None their mean."""
+
+    def under(columns: Any) -> tuple[list[Scores], list[Scores]]:
+        left = paired(tables, lambda table: hits(table)[:, columns].mean(1))
+        return left, paired(tables, lambda table: hits(table)[:, 0] - hits(table)[:, columns].mean(1), lowest=-1.0)
+
+    names = measurement.settings.corruptions
+    return {**{name: under([index]) for index, name in enumerate(names, 1)}, None: under(slice(1, None))}

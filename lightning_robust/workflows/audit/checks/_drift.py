@@ -1,0 +1,81 @@
+"""What faint noise does to the predictions and to the features."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+
+from lightning_robust._checks import number, one_of
+from lightning_robust.evaluation import DriftProbe
+from lightning_robust.evaluation._proportions import overall, ratios
+from lightning_robust.evaluation._scores import Table, as_figure, mean_figure, paired
+from lightning_robust.workflows.audit._settings import Settings
+from lightning_robust.workflows.audit._wording import percent
+from lightning_robust.workflows.audit.checks._base import ALPHA_SHARE, Check, Finding, Headline, Skip
+
+if TYPE_CHECKING:
+    from lightning_robust.workflows.audit._measure import Evaluator, Measurement
+
+_LEAST_FLIP_RATE = 0.05
+
+
+class Drift(Check):
+    """Gaussian noise on the inputs.
+
+    Args:
+        features: What `tdi` follows, as in `DriftEvaluation`, whose default is ``trained``.
+        noise_std: The noise's standard deviation.
+    """
+
+    name = "drift"
+    headlines: ClassVar = {
+        "flip_rate": Headline("Flipped by faint noise"),
+        "tdi": Headline("Drift, TDI × 1000", is_fraction=False),
+    }
+    template = '{% include "sections/drift.html" %}'
+
+    def __init__(self, *, features: Literal["trained", "head_input"] = "head_input", noise_std: float = 0.01) -> None:
+        self.features = one_of("features", features, ("trained", "head_input"))
+        self.noise_std = number("noise_std", noise_std, above=0)
+
+    def describe(self, settings: Settings) -> dict[str, Any]:
+        return {"drift_noise": self.noise_std}
+
+    def measure(self, evaluator: "Evaluator") -> list[Table]:
+        if reason := evaluator.inputs.why_not_continuous:
+            raise Skip(reason)
+        settings = evaluator.settings
+        probe = DriftProbe(features=self.features, noise_std=self.noise_std, seed=settings.seed, scored=True)
+        return evaluator.run("Drift", probe, settings.corruption_limit)
+
+    def section(self, measurement: "Measurement", results: list[Table]) -> dict[str, Any]:
+        energies = np.concatenate([table["isotropic"][:, :, 0].T for table in results]).astype(float)
+        with np.errstate(invalid="ignore"):
+            tdi = ratios(energies.shape[1], energies.sum(1), energies @ energies.T)
+        is_undefined = any(math.isnan(estimate.value) for estimate in tdi)
+        return {
+            "flip_rate": mean_figure(paired(results, _flips)),
+            "tdi": as_figure(tdi),
+            "note": "TDI needs a last nn.Linear layer with finite, non-zero inputs." if is_undefined else None,
+        }
+
+    def findings(self, measurement: "Measurement", results: list[Table]) -> Iterator[Finding]:
+        flips = paired(results[:1], _flips)[0].pooled()
+        if overall(flips, ALPHA_SHARE).low >= _LEAST_FLIP_RATE:
+            title = f"Faint noise changes {percent(overall(flips).value)} of the predictions"
+            detail = "The features move with changes of the input that carry no meaning."
+            yield Finding("drift", self.name, title, detail, {"Predictions changed": overall(flips)})
+
+    def notes(self, measurement: "Measurement", results: list[Table]) -> Iterator[str]:
+        model = measurement.subjects[0]
+        is_frozen = not all(weight.requires_grad for weight in model.network.parameters())
+        if self.features == "head_input" and is_frozen and model.trains_only_head:
+            yield (
+                "TDI is that of the frozen features, which training the head cannot change. For the logits' TDI, as "
+                'DriftEvaluation logs it, pass checks=["all", Drift(features="trained")].'
+            )
+
+
+def _flips(table: Table) -> np.ndarray:
+    return table["preds"][:, 0] != table["preds"][:, 1]
