@@ -7,8 +7,9 @@ stands for its code and the values that it refers to. Folders of stored runs car
 import functools
 import hashlib
 import json
+import pickle
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,8 @@ def _identity(value: Any, seen: set[int]) -> Any:
         return hashlib.sha256(value.detach().cpu().double().numpy().tobytes()).hexdigest()
     if isinstance(value, np.ndarray) and value.dtype != object:
         return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+    if hasattr(type(value), "__arrow_c_stream__") and isinstance(value, Sized):  # A data frame.
+        return hashlib.sha256(pickle.dumps(value)).hexdigest()
     if isinstance(value, Mapping):
         return {str(key): _identity(item, seen) for key, item in value.items()}
     if isinstance(value, list | tuple):

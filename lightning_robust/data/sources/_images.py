@@ -204,6 +204,20 @@ def find_files(folder: Path) -> list[str]:
     return sorted(found)
 
 
+def with_suffixes(paths: Sequence[str]) -> list[str]:
+    """Complete each path that is no file, but is an image's path without its suffix."""
+    found: dict[str, list[str]] = defaultdict(list)
+    bare = {path for path in paths if not is_image(path)}
+    for folder in {path.removesuffix(os.path.basename(path)) for path in bare}:  # noqa: PTH119
+        for file in Path(folder).glob("*"):
+            if is_image(file.name):
+                found[folder + file.stem].append(folder + file.name)
+    completed = {path: found[path] for path in bare & found.keys() if not Path(path).is_file()}
+    if unclear := sorted(sorted(files) for files in completed.values() if len(files) > 1):
+        raise ValueError(f"An image's id fits both {unclear[0][0]} and {unclear[0][1]}. Add the suffix in the table.")
+    return [completed[path][0] if path in completed else path for path in paths]
+
+
 def is_image(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 

@@ -20,8 +20,10 @@ from lightning_robust.data.sources._images import (
     channel_count,
     height_and_width,
     unlabelled_images,
+    with_suffixes,
 )
 from lightning_robust.data.sources._split import Inputs, Split
+from lightning_robust.data.tables._arrow import Frame
 from lightning_robust.data.tables._reader import read_table
 from lightning_robust.data.tables._rules import columns_in
 from lightning_robust.data.tables._sheet import MISSING_VALUES, Categories, Sheet
@@ -35,10 +37,10 @@ _SPLITS = {
 
 
 class Table(FeatureSource):
-    """A CSV, Parquet or xlsx file with a row per sample, whose inputs are its columns or the images that one names.
+    """A table with a row per sample, whose inputs are its columns or the images that one names.
 
     Args:
-        path: The table.
+        path: A CSV, JSON Lines, Parquet or xlsx file; or a DataFrame, an Arrow table or a Hugging Face dataset.
         target: What to predict: a column, a condition such as ``age >= 60``, bins such as
             ``age cut at 15, 60``, or a list of these for their intersections.
         group: The groups, written like `target`.
@@ -46,7 +48,7 @@ class Table(FeatureSource):
         split: A column that says ``train``, ``val`` or ``test``.
         unit: A column that identifies a person or patient, whose rows stay on one side of every split.
         name: A column by which predictions name each row, in place of its file and line.
-        image: A column of image paths, which become the inputs.
+        image: A column of image paths, which become the inputs. They may lack the suffix.
         image_root: What those paths are relative to; by default the folder of their table.
         size: The side of a square, or (height, width), to which images are scaled and cropped.
         channels: 3 for RGB images, 1 for grey.
@@ -57,15 +59,16 @@ class Table(FeatureSource):
         decimal: ``.`` or ``,``, for a file that does not show which it uses.
         encoding: That of a text file which has no byte-order mark and is not UTF-8, such as ``cp1252``.
         worksheet: The sheet of a workbook in which several have the columns.
+        column_names: The columns, in order, of a text file that has no header.
     """
 
     def __init__(
         self,
-        path: str | Path,
+        path: str | Path | Frame,
         *,
         target: str | list[str],
         group: str | list[str] | None = None,
-        test_path: str | Path | None = None,
+        test_path: str | Path | Frame | None = None,
         split: str | None = None,
         unit: str | None = None,
         name: str | None = None,
@@ -80,6 +83,7 @@ class Table(FeatureSource):
         decimal: str | None = None,
         encoding: str | None = None,
         worksheet: str | None = None,
+        column_names: list[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(target=target, group=group, **kwargs)
@@ -95,13 +99,15 @@ class Table(FeatureSource):
                 "".encode(codecs.lookup(encoding).name)
             except LookupError:
                 raise ValueError(f"`encoding` is {encoding!r}. Give a name such as 'cp1252' or 'utf-16-le'.") from None
+        if column_names is not None and (isinstance(column_names, str) or len(column_names) < 2):
+            raise ValueError(f"`column_names` is {column_names!r}. List the names of all columns, in their order.")
         height_and_width(size)
         self.path, self.test_path, self.split, self.unit, self.name = path, test_path, split, unit, name
         self.image, self.image_root, self.size, self.channels = image, image_root, size, channel_count(channels)
         self.mirror_keeps_label, self.drop_incomplete = mirror_keeps_label, drop_incomplete
         self.missing_values, self.match_case = missing_values, match_case
         self.decimal = None if decimal is None else one_of("decimal", decimal, (".", ","))
-        self.encoding, self.worksheet = encoding, worksheet
+        self.encoding, self.worksheet, self.column_names = encoding, worksheet, column_names
 
     def load_unlabelled(self, path: Path) -> Split:
         """The rows of a table with the same features. With `image`, also an image or a folder of them."""
@@ -122,8 +128,15 @@ class Table(FeatureSource):
             test, [*needed, *columns_in(self._rules(), sheet), *filter(None, (self.unit, self.name))]
         )
 
-    def _read_file(self, path: str | Path, expected: Sequence[str]) -> Sheet:
-        sheet = read_table(path, expected, encoding=self.encoding, decimal=self.decimal, worksheet=self.worksheet)
+    def _read_file(self, path: str | Path | Frame, expected: Sequence[str]) -> Sheet:
+        sheet = read_table(
+            path,
+            expected,
+            encoding=self.encoding,
+            decimal=self.decimal,
+            worksheet=self.worksheet,
+            column_names=self.column_names,
+        )
         missing_values = MISSING_VALUES if self.missing_values is None else list(map(str, self.missing_values))
         return replace(sheet, missing_values=missing_values, match_case=self.match_case)
 
@@ -168,4 +181,4 @@ class Table(FeatureSource):
         names = sheet.texts(str(self.image))
         local_path(names[0])
         files = zip(sheet.files.tolist(), names, strict=True)
-        return [os.path.join(folders[table], file.replace("\\", "/")) for table, file in files]  # noqa: PTH118
+        return with_suffixes([os.path.join(folders[table], file.replace("\\", "/")) for table, file in files])  # noqa: PTH118

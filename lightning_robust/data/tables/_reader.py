@@ -1,26 +1,26 @@
-"""The one place that opens a table: CSV and its relatives, Parquet or xlsx, told apart by content."""
+"""The one place that opens a table: CSV and its relatives, JSON Lines, Parquet, xlsx or a data frame."""
 
 import itertools
+import os
 import warnings
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from lightning_robust.data._local_files import local_path
 from lightning_robust.data.tables import _text
+from lightning_robust.data.tables._arrow import Frame, read_frame, read_parquet
+from lightning_robust.data.tables._json_lines import read_json_lines
 from lightning_robust.data.tables._sheet import BLANKS, Origin, Sheet, column_key, listing
 from lightning_robust.data.tables._text import (
     MAX_COLUMNS,
     Record,
-    check_size,
     collect,
     delimited_records,
     is_blank,
@@ -44,33 +44,39 @@ class _Header(NamedTuple):
 
 
 def read_table(
-    path: str | Path,
+    path: str | Path | Frame,
     expected: Sequence[str],
     *,
     encoding: str | None = None,
     decimal: str | None = None,
     worksheet: str | None = None,
+    column_names: Sequence[str] | None = None,
     default_header: Sequence[str] | None = None,
     header_is_comment: bool = False,
 ) -> Sheet:
     """Read a table as people save it, or say where and why that fails.
 
     Args:
-        path: The file.
+        path: The file, or a data frame.
         expected: Names of columns, by which the header, the separator and the worksheet are recognised.
         encoding: The encoding of a text file without a byte-order mark, if it is not UTF-8.
         decimal: The decimal mark, if the user stated it.
         worksheet: Which sheet of a workbook to read.
+        column_names: The columns of a text file, unless it opens with a header made of some of them.
         default_header: The columns of a published format that has no header. The last may be absent.
         header_is_comment: Whether a ``#`` that opens the header has no column below it.
     """
+    if not isinstance(path, str | os.PathLike):
+        return read_frame(path, decimal)
     path = local_path(path)
     _text.check_file(path)
+    if path.suffix.lower() in (".jsonl", ".ndjson"):
+        return read_json_lines(path, encoding)
     keys = set(map(column_key, expected))
     with path.open("rb") as file:
         signature = file.read(4)
     if signature == b"PAR1":
-        return _read_parquet(Origin(path, "row", decimal))
+        return read_parquet(Origin(path, "row", decimal))
     if signature == b"PK\x03\x04":
         return _read_workbook(Origin(path, "row", decimal), keys, worksheet)
     with _text.opened(path, encoding) as text:
@@ -82,11 +88,16 @@ def read_table(
             )
         previews = {mark: _preview(path, preview, mark) for mark in _DELIMITERS}
         headers = {mark: _find_header(records, keys) for mark, records in previews.items()}
-        delimiter = max(headers, key=lambda mark: headers[mark][:3])
+        lacks_header = column_names is not None and not _opens_with(column_names, previews.values())
+        width = len(column_names or ()) if lacks_header else -1
+        fitting = {mark: sum(len(cells) == width for _, cells in records) for mark, records in previews.items()}
+        delimiter = max(headers, key=lambda mark: (fitting[mark], headers[mark][:3]))
         header = headers[delimiter]
         _text.check_length(path, header.width)
         origin = Origin(path, "line", decimal, points_are_usual=delimiter == ",")
         text.seek(0)
+        if lacks_header:
+            return collect(origin, column_names or (), delimited_records(path, text, delimiter))
         if default_header is not None and header.expected_names < 2:
             names = default_header[:-1] if header.width == len(default_header) - 1 else default_header
             # In the published formats that have no header, a bar starts a comment.
@@ -107,6 +118,12 @@ def _preview(path: Path, lines: list[str], delimiter: str) -> list[Record]:
         filled = (record for record in delimited_records(path, lines, delimiter) if not is_blank(record[1]))
         records.extend(itertools.islice(filled, HEADER_ROWS))
     return records
+
+
+def _opens_with(names: Sequence[str], previews: Iterable[list[Record]]) -> bool:
+    """Whether the first row, under any of the separators, holds only these names."""
+    keys = set(map(column_key, names))
+    return any(records and keys.issuperset(map(column_key, _filled(records[0][1]))) for records in previews)
 
 
 def _find_header(records: list[Record], keys: set[str]) -> _Header:
@@ -147,37 +164,6 @@ def _check_above_header(origin: Origin, records: list[Record], header: _Header, 
                 f"{origin.position} {line} is, choose among its columns: {listing(filled)}."
             )
         warnings.warn(f"Skipped {place}, which stands above the header: {listing(filled, 4)}.", stacklevel=2)
-
-
-def _read_parquet(origin: Origin) -> Sheet:
-    from pyarrow import parquet
-
-    try:
-        with origin.path.open("rb") as raw, parquet.ParquetFile(raw) as file:
-            about = file.metadata
-            size = sum(about.row_group(index).total_byte_size for index in range(about.num_row_groups))
-            check_size(origin.path, size=size, rows=about.num_rows, columns=about.num_columns)
-            table = file.read(use_threads=False)
-    except (pa.ArrowException, OSError) as error:
-        raise ValueError(f"{origin.path} is a damaged Parquet file ({error}). Copy or export it again.") from None
-    if not table.num_rows:
-        raise ValueError(f"{origin.path} has no rows. Export the table again.")
-    names = [" ".join(name.split()) for name in table.column_names]
-    columns = []
-    for name, cells in zip(names, table.columns, strict=True):
-        if name.startswith("__index_level_"):  # The row numbers that pandas stores.
-            continue
-        try:
-            columns.append((name, _as_cells(cells)))
-        except pa.ArrowException:
-            warnings.warn(f"Left out {name!r} of {origin.path}, which is neither text nor numbers.", stacklevel=2)
-    return Sheet.of_file(origin, columns, np.arange(1, table.num_rows + 1))
-
-
-def _as_cells(values: pa.ChunkedArray) -> pa.ChunkedArray:
-    if pa.types.is_floating(values.type):
-        return pc.if_else(pc.is_nan(values), None, values)
-    return values if pa.types.is_integer(values.type) else values.cast(pa.large_string())
 
 
 def _read_workbook(origin: Origin, keys: set[str], wanted: str | None) -> Sheet:
