@@ -22,8 +22,6 @@ from lightning_robust.tasks import Task
 
 _PACKAGE = "lightning_robust"
 _LONGEST_LIST = 100_000
-# Arguments newer than the first release are left out at these defaults, so that stored runs keep their names.
-_LATER_DEFAULTS = {"class_order": None, "column_names": None, "skip_damaged": False}
 
 
 class NotPlainError(Exception):
@@ -78,10 +76,9 @@ def describe(value: Any) -> Any:
     names = _parameter_names(cls)
     if not all(hasattr(value, name) for name in names):
         raise NotPlainError
-    arguments = {name: describe(getattr(value, name)) for name in names}
     return {
         "class_path": class_path(cls),
-        "init_args": {name: item for name, item in arguments.items() if (name, item) not in _LATER_DEFAULTS.items()},
+        "init_args": {name: describe(getattr(value, name)) for name in names},
     }
 
 

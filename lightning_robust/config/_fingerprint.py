@@ -20,6 +20,7 @@ from lightning_robust.config._arguments import NotPlainError, describe
 #: Constructor arguments that version 0.1 did not have, with their defaults. Left so, they do not change a name.
 LATER_ARGUMENTS: dict[str, Any] = {
     "class_order": None,
+    "column_names": None,
     "features": "trained",
     "group_attributes": None,
     "skip_damaged": False,

@@ -16,6 +16,7 @@ from torch import nn
 from lightning_robust.config._arguments import describe_importable
 from lightning_robust.config._fingerprint import fingerprint, is_yaml
 from lightning_robust.config._parse_errors import PACKAGES_WITH_CLASSES, plain_cause
+from lightning_robust.config._repeated_keys import warn_of_repeated_keys
 
 # Where a DataModule keeps the settings that it was built from, which no guess from its attributes can better.
 _BUILT_FROM = "_lightning_robust_settings"
@@ -48,6 +49,7 @@ class Spec:
             content = yaml.safe_load(Path(value).read_bytes())
         except yaml.YAMLError as error:
             raise ValueError(f"{value} is not valid YAML in UTF-8: {plain_cause(str(error))}") from error
+        warn_of_repeated_keys(value)
         if not isinstance(content, Mapping) or not {key, "class_path"} & set(content):
             raise ValueError(f"{value} has neither `{key}:` nor `class_path:`. Point to a config that names a class.")
         return cls(content.get(key, content))
