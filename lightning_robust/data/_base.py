@@ -129,6 +129,13 @@ class SourceDataModule(LightningDataModule):
         """Whether the validation set was drawn from the training data. Known after `setup`."""
         return self._draws_validation
 
+    def stores_training_values(self) -> bool:
+        """Whether its state holds something that was fitted on the training samples. Known after `setup`."""
+        source = self.source
+        if isinstance(source, FeatureSource):
+            return source.fit_on is None and bool(source.feature_names)
+        return type(source).fit is not Source.fit and bool(source.state_dict())
+
     def prepare_data(self) -> None:
         if self.trainer is None or not self._predicts_new_samples(self.trainer.state.fn):
             self._download()

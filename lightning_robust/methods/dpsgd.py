@@ -2,16 +2,17 @@
 
 import logging
 import math
+import uuid
 import warnings
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from lightning.pytorch import Trainer
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_robust._checks import number, one_of, whole_number
-from lightning_robust._files import write_json
 from lightning_robust._lightning import observe_delivered_batches, through_transfer_hooks
 from lightning_robust.batch import Batch
 from lightning_robust.checkpoint import RECORD_KEY
@@ -29,13 +30,13 @@ from lightning_robust.privacy import BoundedAdaptiveClipping, Clipping, PrivateS
 from lightning_robust.privacy._accounting import Phase
 from lightning_robust.privacy._batch_norm import batch_norm_layers
 from lightning_robust.privacy._clipping import clipping_rule
-from lightning_robust.privacy._ledger import Ledger
+from lightning_robust.privacy._ledger import Caveat, Ledger
 from lightning_robust.privacy._randomness import run_randomness
-from lightning_robust.privacy._statement import privacy_statement, set_aside_if_higher
+from lightning_robust.privacy._statement import declare, privacy_statement, save_statement
+from lightning_robust.protocols import source_backed
 from lightning_robust.tasks import Multiclass
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
-STATEMENT_FILE = "privacy_statement.json"
 
 
 class DPSGD(RobustModule):
@@ -102,7 +103,9 @@ class DPSGD(RobustModule):
         self._step: Any = None
         self._steps_allowed: float = 0
         self._budget_ends_fit, self._first_epoch = False, 0
-        self._statement_path: Path | None = None
+        self._planned_for: tuple | None = None
+        self._run: str | None = None
+        self._statement_folder: Path | None = None
 
     @property
     def epsilon(self) -> float:
@@ -116,7 +119,7 @@ class DPSGD(RobustModule):
 
     def privacy_statement(self) -> dict[str, Any]:
         """ε, δ, how they were reached, the unit protected and what is not covered, as plain values."""
-        return privacy_statement(self.ledger, self.delta, type(self.clipping).__name__)
+        return privacy_statement(self.ledger, self.delta, type(self.clipping).__name__, self._run)
 
     def plan(self, trainer: Trainer, loader: DataLoader) -> RunPlan:
         """The `sample_rate`, `noise_multiplier`, `steps` and `delta` of a fit on `loader`, without starting one.
@@ -142,6 +145,11 @@ class DPSGD(RobustModule):
     def training_step(self, batch: Any, batch_idx: int) -> None:
         if self._step is None or self._steps_allowed < 1:
             raise ValueError("DPSGD takes steps only inside `Trainer.fit`, and only while its budget lasts.")
+        if self._privacy_settings != self._planned_for:
+            raise ValueError(
+                "`target_epsilon`, `noise_multiplier`, `target_delta` or `sample_rate` changed during the fit, whose "
+                "steps were planned at its start. Change it between two fits: ε adds up."
+            )
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
             self._step.discard()
         super().training_step(batch, batch_idx)
@@ -157,6 +165,21 @@ class DPSGD(RobustModule):
             self._steps_allowed -= 1
             if self._steps_allowed < 1:
                 self._stop()
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        self._refuse_own_step()
+        super().on_before_optimizer_step(optimizer)
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._refuse_own_step()
+        super().on_train_batch_end(outputs, batch, batch_idx)
+
+    def _refuse_own_step(self) -> None:
+        if self._feed.has_unclaimed_draw:
+            raise ValueError(
+                f"{type(self).__name__} skipped a batch or trained on it outside the private step, so no ε would "
+                "hold. Let `training_step` call `super().training_step(batch, batch_idx)` for every batch."
+            )
 
     # Around the steps
 
@@ -194,15 +217,16 @@ class DPSGD(RobustModule):
         super().on_train_start()
         plan, self._budget_ends_fit = self.trainer.strategy.broadcast(self._plan(self.trainer, self._feed))
         self._step = self._checked_step(self._feed, plan.noise_multiplier if plan.steps else 0)
-        self._first_epoch = self.current_epoch
+        self._first_epoch, self._planned_for = self.current_epoch, self._privacy_settings
+        self._run = self.trainer.strategy.broadcast(uuid.uuid4().hex)
+        if (data := source_backed(self.trainer.datamodule)) and data.stores_training_values():  # type: ignore[attr-defined]
+            declare(self.ledger, Caveat.FITTED_ENCODERS, "For a table, set `fit_on` to a public one with its columns.")
         self._steps_allowed = math.inf if self.target_epsilon is None else plan.steps
         if (slow := self._step.slow_parameters) and self.global_rank == 0:
             _log.info(f"{len(slow)} parameters, such as {min(slow)}, take the slower per-record route.")
         folder = self.trainer.log_dir
         if self.global_rank == 0 and folder is not None and "://" not in folder and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self._statement_path = Path(folder) / STATEMENT_FILE
-            if (aside := set_aside_if_higher(self._statement_path, self.epsilon)) is not None:
-                _log.warning(f"This folder holds a run that spent more ε. Its statement is now {aside}.")
+            self._statement_folder = Path(folder)
         if self._steps_allowed < 1:
             self._stop()
 
@@ -222,7 +246,7 @@ class DPSGD(RobustModule):
         self._save_statement()
 
     def teardown(self, stage: str) -> None:
-        self._feed = self._step = self._statement_path = None
+        self._feed = self._step = self._statement_folder = None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -232,9 +256,19 @@ class DPSGD(RobustModule):
         # If the run dies within this epoch, the file must not state less than a checkpoint beside it has spent.
         self._save_statement()
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        # Statements of format 1 name no run. No file may be written under another fit's name.
+        self._run = checkpoint[RECORD_KEY].get("privacy_statement", {}).get("run")
+        self._statement_folder = None
+
     def __getstate__(self) -> dict[str, Any]:
         # A copy must carry neither the training data nor a sum that has no noise yet.
-        return {**super().__getstate__(), "_feed": None, "_step": None, "_statement_path": None}
+        return {**super().__getstate__(), "_feed": None, "_step": None, "_statement_folder": None}
+
+    @property
+    def _privacy_settings(self) -> tuple[float | None, ...]:
+        return self.target_epsilon, self.noise_multiplier, self.target_delta, self.sample_rate
 
     def _plan(self, trainer: Trainer, feed: PoissonFeed) -> tuple[RunPlan, bool]:
         """The plan, and whether the budget ends the fit early."""
@@ -283,8 +317,8 @@ class DPSGD(RobustModule):
             warnings.warn(f"The privacy budget ε = {self.target_epsilon:g} is spent, so training stops.", stacklevel=2)
 
     def _save_statement(self) -> None:
-        if self._statement_path is not None:
-            write_json(self._statement_path, self.privacy_statement())
+        if (folder := self._statement_folder) and (aside := save_statement(folder, self.privacy_statement())):
+            _log.warning(f"Another fit left its privacy statement in this folder. That one is now {aside}.")
 
 
 observe_delivered_batches(DPSGD, DPSGD._seal)

@@ -1,5 +1,6 @@
 """The sum of clipped per-record gradients."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
@@ -66,6 +67,17 @@ class ClippedSum:
             raise ValueError("Complex parameters cannot be clipped here. Store them as pairs of real numbers.")
         self._dtype = torch.float64 if any(weight.dtype == torch.float64 for weight in weights) else torch.float32
         self.device = weights[0].device
+        self._sensitivities: list[Tensor | float] = []
+
+    @property
+    def sensitivity(self) -> Tensor | float:
+        """The most that one record has moved the sum, even if the rule's bound has been lowered since."""
+        return max(self._sensitivities)
+
+    def continues(self, other: "ClippedSum") -> bool:
+        """Whether both clip the same parameters by the same rule."""
+        mine, theirs = ([total.clipping, *total.parameters.values()] for total in (self, other))
+        return len(mine) == len(theirs) and all(map(operator.is_, mine, theirs))
 
     @cached_property
     def flat(self) -> Tensor:
@@ -91,7 +103,8 @@ class ClippedSum:
 
     def add(self, inputs: Tensor, target: Tensor, *, at_a_time: int | None = None) -> Tensor:
         """Add the records' clipped gradients, `at_a_time` of them per pass, and return their unclipped norms."""
-        plan = self.plan(inputs, target)
+        plan, sensitivity = self.plan(inputs, target), self.clipping.sensitivity
+        self._sensitivities.append(sensitivity.clone() if isinstance(sensitivity, Tensor) else sensitivity)
         if len(inputs) == 0:
             return self.flat.new_zeros(0)
         if target.device.type == "cpu" and target.ndim == 1 and not target.is_floating_point():

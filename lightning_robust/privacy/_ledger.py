@@ -1,6 +1,7 @@
 """The record of every private step that a module has taken."""
 
 import math
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,14 @@ class Mechanism(NamedTuple):
     is_secret: bool
 
 
+class Caveat(IntEnum):
+    """Something known about a run's data that its ε does not cover. The values are stored in checkpoints."""
+
+    REPEATED_FILES = 0
+    REPEATED_UNITS = 1
+    FITTED_ENCODERS = 2
+
+
 class Ledger(nn.Module):
     """Counts steps by mechanism. It travels in the state dict, and loading one never takes a step away.
 
@@ -31,6 +40,7 @@ class Ledger(nn.Module):
         self.entries: dict[Mechanism, int] = {}
         # What a private search adds to the Rényi curve of the steps, by order.
         self.search_cost: dict[float, float] = {}
+        self.caveats: set[Caveat] = set()
 
     @property
     def steps(self) -> int:
@@ -60,10 +70,12 @@ class Ledger(nn.Module):
         return Spent(renyi_to_epsilon(curve, delta, orders), "RDP")
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        tables = {
+        tables: dict[str, list] = {
             "steps": [[*entry, steps] for entry, steps in self.entries.items()],
             "search": list(self.search_cost.items()),
         }
+        if self.caveats:
+            tables["caveats"] = sorted(self.caveats)
         for name, rows in tables.items():
             destination[prefix + name] = torch.tensor(rows, dtype=torch.float64, device="cpu")
 
@@ -79,5 +91,6 @@ class Ledger(nn.Module):
             entry = Mechanism(rate, noise, int(records), bool(is_secret))
             # Going back to an earlier checkpoint does not undo what later steps have shown.
             self.entries[entry] = max(self.entries.get(entry, 0), math.ceil(count))
+        self.caveats.update(Caveat(int(code)) for code in state.get(prefix + "caveats", ()))
         for order, cost in search:
             self.search_cost[order] = max(self.search_cost.get(order, 0.0), cost)

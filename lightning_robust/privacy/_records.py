@@ -1,9 +1,10 @@
 """The records behind an ordinary DataLoader, or the reason why it has none that can be kept apart."""
 
 import copy
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from lightning_robust.privacy._ledger import Caveat
 from lightning_robust.privacy._randomness import Randomness
 
 _CPU = torch.device("cpu")
@@ -35,6 +37,16 @@ class Draw(NamedTuple):
 
     part: int
     size: int
+
+
+@runtime_checkable
+class _Described(Protocol):
+    """A dataset that says where its samples come from, as `data.sources.Split` does."""
+
+    inputs: Any
+    rows: Tensor | None
+    units: Tensor | None
+    names: Sequence[str] | None
 
 
 class Records(Dataset):
@@ -71,6 +83,25 @@ class Records(Dataset):
     def is_plain(self) -> bool:
         """Whether no code of the user's sees more than one record at a time."""
         return self._stacks and not (self._reads_batches and getattr(self.dataset, "transform", None))
+
+    def known_repeats(self) -> dict[Caveat, int]:
+        """The most records that share a file name, and a unit, as far as the source knows. Absent if none do."""
+        files: Counter[tuple[int, Any]] = Counter()
+        units: Counter[tuple[int, Any]] = Counter()
+        for dataset, rows in _leaves(self.dataset, self.rows):
+            if isinstance(dataset, _Described):
+                origin, stored = _storage(dataset, rows)
+                if (names := dataset.names) is not None:
+                    files.update((origin, os.path.normpath(str(names[row]))) for row in stored.tolist())
+                if dataset.units is not None:
+                    units.update((origin, unit) for unit in dataset.units[rows].tolist())
+        most_files, most_units = (max(counts.values(), default=1) for counts in (files, units))
+        # A source that is given no units takes each file for one.
+        found = {
+            Caveat.REPEATED_FILES: most_files,
+            Caveat.REPEATED_UNITS: 1 if most_units == most_files else most_units,
+        }
+        return {caveat: most for caveat, most in found.items() if most > 1}
 
     def read(self, indices: Sequence[int]) -> Any:
         """A batch in the loader's own format, which has no rows if there are no `indices`."""
@@ -132,21 +163,33 @@ def _under_subset(subset: Any, rows: Tensor) -> tuple[Any, Tensor]:
     return subset.dataset, torch.as_tensor(subset.indices)[rows].long() % max(1, len(subset.dataset))
 
 
+def _leaves(dataset: Any, rows: Tensor) -> Iterator[tuple[Any, Tensor]]:
+    """The datasets under any `Subset` and `ConcatDataset`, each with its share of the `rows`."""
+    if isinstance(dataset, Subset) and len(dataset) == len(dataset.indices):
+        yield from _leaves(*_under_subset(dataset, rows))
+    elif isinstance(dataset, ConcatDataset):
+        for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
+            start = end - len(part)  # type: ignore[arg-type]
+            yield from _leaves(part, rows[(start <= rows) & (rows < end)] - start)
+    else:
+        yield dataset, rows
+
+
+def _storage(dataset: Any, rows: Tensor) -> tuple[int, Tensor]:
+    """What holds these samples, and where. Selections and transforms of a split share its inputs."""
+    if not isinstance(dataset, _Described):
+        return id(dataset), rows
+    return id(dataset.inputs), rows if dataset.rows is None else dataset.rows[rows]
+
+
 def _has_repeats(dataset: Any, rows: Tensor) -> bool:
-    """Whether two of the `rows` lead to one row of one dataset, through any `Subset` and `ConcatDataset`."""
-    pending, found = [(dataset, rows)], defaultdict(list)
-    while pending:
-        dataset, rows = pending.pop()
-        if getattr(getattr(dataset, "inputs", None), "repeats_records", False):
+    """Whether two of the `rows` lead to one stored sample."""
+    found = defaultdict(list)
+    for leaf, own in _leaves(dataset, rows):
+        if getattr(getattr(leaf, "inputs", None), "repeats_records", False):
             return True
-        if isinstance(dataset, Subset) and len(dataset) == len(dataset.indices):
-            pending.append(_under_subset(dataset, rows))
-        elif isinstance(dataset, ConcatDataset):
-            for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
-                start = end - len(part)  # type: ignore[arg-type]
-                pending.append((part, rows[(start <= rows) & (rows < end)] - start))
-        else:
-            found[id(dataset)].append(rows)
+        origin, stored = _storage(leaf, own)
+        found[origin].append(stored)
     return any(len(rows.unique()) < len(rows) for rows in map(torch.cat, found.values()))
 
 

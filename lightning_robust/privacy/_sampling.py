@@ -130,6 +130,10 @@ class PoissonLoader:
         if not (is_plain and self.dataset.is_plain):
             refuse_coupling(self.dataset, deliver, self._device)
 
+    @property
+    def has_unclaimed_draw(self) -> bool:
+        return self._latest is not None
+
     def seal(self, batch: Any) -> Any:
         """Note the batch as the checked code left it, so that later edits show."""
         self._delivered = _versions(batch)

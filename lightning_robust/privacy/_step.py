@@ -19,7 +19,7 @@ from lightning_robust.privacy._ledger import Ledger, Mechanism
 from lightning_robust.privacy._plan import Planner
 from lightning_robust.privacy._randomness import Randomness, run_randomness
 from lightning_robust.privacy._sampling import PoissonLoader, Unpack
-from lightning_robust.privacy._statement import privacy_statement
+from lightning_robust.privacy._statement import declare, privacy_statement
 
 
 class PrivateStep:
@@ -89,6 +89,8 @@ class PrivateStep:
         self.clipping.to(total.device)
         #: The names of the parameters whose gradients take a second pass, one record at a time.
         self.slow_parameters = total.plan(*(part.to(total.device) for part in loader.example[:2])).general
+        for caveat, most in loader.dataset.known_repeats().items():
+            declare(self.ledger, caveat, f"Here k is up to {most}. Keep one record of each for ε to cover it.")
         if self.delta * len(loader.dataset) > 1:
             warnings.warn(f"δ = {self.delta:g} is above 1/N, which allows whole records to leak.", stacklevel=2)
 
@@ -121,7 +123,15 @@ class PrivateStep:
     def add(self, batch: Any) -> None:
         """Clip and add up the gradients of the latest draw. Pass it as it came: this moves it to the device."""
         inputs, target = self._loader.claim(batch, self._unpack, self._parts)[:2]
-        total = self._sum = self._sum or self._new_sum()
+        total = self._new_sum()
+        if self._sum is None:
+            self._sum = total
+        elif not total.continues(self._sum):
+            raise ValueError(
+                "The trainable parameters or the clipping rule changed between the batches of one private step. "
+                "Change them after an optimizer step, for instance at the start of an epoch."
+            )
+        total = self._sum
         if self._randomness.key is None:
             # Under a known seed, one more record would visibly shift the dropout masks of the others.
             self._randomness.seed_torch(total.device)
@@ -145,7 +155,7 @@ class PrivateStep:
             if isinstance(clipping, BoundedAdaptiveClipping):
                 noise, count_noise = clipping.split_noise(noise)
                 randomness.at(0).add_noise(count, count_noise)
-            randomness.at(1).add_noise(gradient, noise * clipping.sensitivity)
+            randomness.at(1).add_noise(gradient, noise * total.sensitivity)
         if sampler.ranks > 1:
             dist.all_reduce(total.flat)
         # The expected size of the batch: the size that was drawn is secret.

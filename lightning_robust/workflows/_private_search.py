@@ -21,10 +21,10 @@ from lightning_robust.checkpoint import DATA_SETTINGS_KEY
 from lightning_robust.config import Spec
 from lightning_robust.config._arguments import NotPlainError, describe
 from lightning_robust.methods import DPSGD
-from lightning_robust.methods.dpsgd import STATEMENT_FILE
 from lightning_robust.privacy._randomness import Randomness
 from lightning_robust.privacy._renyi import Phase, renyi_curve, renyi_to_epsilon
 from lightning_robust.privacy._search import Distribution, RunCount
+from lightning_robust.privacy._statement import STATEMENT_FILE
 from lightning_robust.protocols import source_backed
 from lightning_robust.workflows._trial import DEFAULT_EPOCHS, Trial, quiet
 

@@ -1,0 +1,92 @@
+"""What a statement says about its data, and which run it belongs to."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from PIL import Image
+from torch.utils.data import DataLoader, Subset
+
+from lightning_robust import DPSGD
+from lightning_robust.data import SourceDataModule
+from lightning_robust.data.sources import Split, Table
+from lightning_robust.privacy import PrivateStep
+from tests.privacy.fits import fit, numbered, private
+from tests.support import network
+
+SPLIT = Split(*numbered(12).dataset.tensors[:2])
+
+
+def caveats_of(dataset):
+    return " ".join(PrivateStep(network(), DataLoader(dataset, 4), noise_multiplier=1).privacy_statement()["caveats"])
+
+
+def test_a_table_that_lists_each_image_thrice_is_stated_in_every_checkpoint():
+    for index in range(10):
+        Image.new("L", (4, 4), index).save(f"{index}.png")
+    Path("t.csv").write_text("file,y\n" + "".join(f"{index}.png,{index % 2}\n" * 3 for index in range(10)))
+    data = SourceDataModule(Table("t.csv", target="y", image="file", size=4), val_fraction=0)
+    with pytest.warns(UserWarning, match="same file.*k is up to 3"):
+        trainer = fit(module := private("linear"), data).trainer
+    trainer.save_checkpoint("a.ckpt", weights_only=True)
+    statement = DPSGD.load_from_checkpoint("a.ckpt").privacy_statement()
+    assert statement == module.privacy_statement()
+    (caveat,) = statement["caveats"]
+    assert "same file" in caveat
+    assert caveat in statement["not_covered"]
+
+
+def test_repeated_units_and_names_count_only_among_the_records_trained_on():
+    people = replace(SPLIT, units=torch.arange(12) // 4)
+    with pytest.warns(UserWarning, match="same unit.*k is up to 4"):
+        assert "same unit" in caveats_of(people)
+    with pytest.warns(UserWarning, match="k is up to 2"):
+        assert "same unit" in caveats_of(people.select(torch.tensor([0, 4])) + people.select(torch.tensor([5])))
+    assert not caveats_of(Subset(people, [0, 4, 8]))
+    named = replace(SPLIT, names=["./a.png", *"bcdefghijk", "a.png"])
+    with pytest.warns(UserWarning, match="same file"):
+        assert "same file" in caveats_of(named)
+    assert not caveats_of(named.select(torch.arange(1, 12)))
+
+
+@pytest.mark.parametrize("twice", [SPLIT.select(torch.tensor([0, 1, 1])), SPLIT + SPLIT.transformed(torch.neg)])
+def test_a_split_that_holds_one_sample_twice_is_refused(twice):
+    with pytest.raises(ValueError, match="lists a record twice"):
+        caveats_of(twice)
+
+
+@pytest.mark.parametrize("fit_on", [None, "public.csv"])
+def test_encoders_that_hold_a_private_value_are_stated(fit_on, recwarn):
+    rows = [f"{index % 7},{'ab'[index % 3 % 2]},{index % 2}\n" for index in range(40)]
+    Path("public.csv").write_text("x,kind,y\n" + "".join(rows))
+    Path("t.csv").write_text("x,kind,y\n" + "".join(rows) + "3,unheard-of,1\n")
+    data = SourceDataModule(Table("t.csv", target="y", fit_on=fit_on), val_fraction=0, test_fraction=0)
+    fit(module := private("linear"), data).trainer.save_checkpoint("a.ckpt")
+    is_held = b"unheard-of" in Path("a.ckpt").read_bytes()
+    is_stated = any("encoders" in caveat for caveat in module.privacy_statement()["caveats"])
+    is_told = any("`fit_on`" in str(warning.message) for warning in recwarn)
+    assert is_held == is_stated == is_told == (fit_on is None)
+
+
+def test_overlapping_runs_each_keep_one_statement_that_names_their_checkpoint():
+    class OtherRun(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch:
+                fit(private(noise_multiplier=0.8)).trainer.save_checkpoint(f"{trainer.current_epoch}.ckpt")
+
+    fit(module := private(noise_multiplier=5.0), max_epochs=3, callbacks=[OtherRun()]).trainer.save_checkpoint("0.ckpt")
+    files = [json.loads(path.read_text()) for path in Path().glob("privacy_statement*.json")]
+    held = [torch.load(path)["lightning_robust"]["privacy_statement"] for path in Path().glob("*.ckpt")]
+    assert len(files) == len(list(Path().iterdir())) - 3 == 3
+    assert {file["run"]: file for file in files} == {statement["run"]: statement for statement in held}
+    assert json.loads(Path("privacy_statement.json").read_text()) == module.privacy_statement()
+
+
+@pytest.mark.parametrize("text", ['{"format_version": 1, "epsilon": 0.1}', "my notes", "[]"])
+def test_an_older_or_foreign_file_is_kept(text):
+    Path("privacy_statement.json").write_text(text)
+    fit(private())
+    assert Path("privacy_statement-v1.json").read_text() == text
