@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -69,7 +70,9 @@ def locked_folder(output_dir: str | Path, name: str) -> Iterator[Path]:
                 path.unlink()
 
 
-def require_ours(path: str | Path, beginning: bytes | None = None, *, digest: str | None = None) -> None:
+def require_ours(
+    path: str | Path, beginning: bytes | None = None, *, digest: str | None = None, writer: str = "an earlier run"
+) -> None:
     """Refuse to replace a file, unless it is empty, starts with the pattern `beginning`, or has this `digest`."""
     system, name = _locate(path)
     if not system.exists(name):
@@ -79,7 +82,7 @@ def require_ours(path: str | Path, beginning: bytes | None = None, *, digest: st
         not system.size(name) or _begins(path, beginning) or (digest and digest == file_digest(Path(name)))
     ):
         return
-    cause = "has been changed since it was written" if digest else "is not a result of this kind from lightning_robust"
+    cause = "has been changed since it was written" if digest else f"is not from {writer}"
     raise FileExistsError(f"{path} {cause}, so this run must not replace it. Move it, or write somewhere else.")
 
 
@@ -143,6 +146,12 @@ def valid_text(name: str) -> str:
     'caf\\xe9'
     """
     return re.sub("[\udc80-\udcff]", lambda byte: f"\\x{ord(byte[0]) - 0xDC00:x}", name)
+
+
+def show(text: object) -> None:
+    """Print, spelling out what the output's encoding lacks, as a redirected one on Windows lacks Greek."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(str(text).encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _url(path: str | Path) -> str | None:

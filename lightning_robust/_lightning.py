@@ -6,11 +6,14 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import lightning
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
 from torch.optim.swa_utils import AveragedModel
 
 P = ParamSpec("P")
@@ -185,3 +188,16 @@ def lending_trainer(trainer: Trainer, module: object, datamodule: Any) -> Iterat
     finally:
         for (owner, name), before in zip(slots, own, strict=True):
             setattr(owner, name, before)
+
+
+@rank_zero_only
+@_needed_for("Choosing the folder of a run")
+def claim_log_folder(logger: Any) -> None:
+    """Make a logger's next ``version_N`` folder now, or two runs that start together would both choose it."""
+    if isinstance(logger, CSVLogger | TensorBoardLogger) and logger._version is None and "://" not in logger.log_dir:
+        while True:
+            try:
+                return Path(logger.root_dir, f"version_{logger.version}").mkdir(parents=True)
+            except FileExistsError:
+                logger._version = int(logger.version) + 1
+    return None

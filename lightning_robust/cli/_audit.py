@@ -1,6 +1,5 @@
 """``lightning-robust audit``."""
 
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -18,7 +17,7 @@ _PYTHON_ONLY = {"datamodule", "class_names", "group_names", "class_counts", "epo
 @flags_of(model_and_data)
 def audit(
     *,
-    baseline_ckpt_path: Path | None = None,
+    baseline_ckpt_path: str | None = None,
     baseline: nn.Module | str | None = None,
     checks: list[str] | str = "all",
     **options: Any,

@@ -12,7 +12,7 @@ from lightning_robust.cli._saved_models import open_model
 
 def export(
     *,
-    ckpt_path: Path,
+    ckpt_path: str,
     output_dir: Path = Path("runs/export"),
     model: nn.Module | None = None,
     data: LightningDataModule | None = None,

@@ -7,6 +7,7 @@ from importlib import import_module
 from jsonargparse import set_parsing_settings
 from lightning.pytorch import LightningDataModule
 
+from lightning_robust.cli._help import ShortHelp
 from lightning_robust.cli._parser import Parser
 from lightning_robust.cli._stored_settings import stored_data, with_checkpoint_last
 from lightning_robust.config._specs import import_named_classes
@@ -24,7 +25,8 @@ def run(command: str, arguments: Sequence[str]) -> int:
     module = import_module(f"lightning_robust.cli._{command}")
     function = getattr(module, command)
     flags = inspect.signature(function).parameters
-    parser = Parser(prog=f"lightning-robust {command}", description=(function.__doc__ or "").split("\n\n")[0])
+    purpose = (function.__doc__ or "").split("\n\n")[0]
+    parser = Parser(prog=f"lightning-robust {command}", description=purpose, formatter_class=ShortHelp)
     parser.add_argument("-c", "--config", action="config", help="A YAML file of options. Later ones win.")
     described = {"model": module.MODEL_CLASS} if hasattr(module, "MODEL_CLASS") else {}
     if "data" in flags and flags["data"].default is inspect.Parameter.empty:

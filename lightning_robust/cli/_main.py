@@ -1,5 +1,6 @@
 """Choosing the subcommand, and turning errors into messages."""
 
+import io
 import os
 import re
 import sys
@@ -27,10 +28,15 @@ OTHER_COMMANDS = {
 }
 _TRACEBACK_VARIABLE = "LIGHTNING_ROBUST_TRACEBACK"
 _ERROR_STATUS = 2
+# After Ctrl-C and SIGTERM.
+_STOPPED_STATUSES = (130, 143)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with `argv`, or with the process's arguments, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Redirected output on Windows has no Greek letters, and names can hold anything.
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = arguments[0] if arguments else "--help"
     if command in ("-h", "--help", "--version"):
@@ -43,13 +49,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
+        if odd := [argument for argument in arguments if re.search("[\ud800-\udfff]", argument)]:
+            raise ValueError(f"{odd[0]} is not UTF-8 text, so no config can hold it. Rename the file, or link to it.")
         with warnings.catch_warnings():
             _hide_advice()
             if command in TRAINER_COMMANDS:
                 return import_module("lightning_robust.cli._trainer_commands").run(arguments)
             return import_module("lightning_robust.cli._function_commands").run(command, arguments[1:])
     except KeyboardInterrupt:
-        return 130
+        return _STOPPED_STATUSES[0]
+    except SystemExit as stop:
+        if stop.code not in _STOPPED_STATUSES:
+            raise
+        print("Stopped by a signal before the work was done.", file=sys.stderr)
+        return int(stop.code)
     except Exception as error:
         if os.environ.get(_TRACEBACK_VARIABLE):
             raise

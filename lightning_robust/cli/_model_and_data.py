@@ -1,6 +1,5 @@
 """The flags that name a trained model and its data, for any command that takes both."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from lightning_robust.config import Spec
 
 def model_and_data(
     *,
-    ckpt_path: Path | None = None,
+    ckpt_path: str | None = None,
     model: nn.Module | str | None = None,
     model_options: dict[str, Any] | None = None,
     data: dict[str, Any],

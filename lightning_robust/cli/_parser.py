@@ -1,5 +1,6 @@
 """The argument parser that all subcommands use."""
 
+import locale
 from numbers import Number
 from typing import Any, NoReturn
 
@@ -30,6 +31,15 @@ class Parser(LightningArgumentParser):
             raise ValueError(f"The config {path} is not UTF-8 text. Save it as UTF-8.") from None
         except (ValueError, TypeError) as error:
             raise ValueError(f"In {path}: {plain_cause(str(error))}") from error
+
+    def dump(self, *args: Any, **kwargs: Any) -> str:
+        """Configs are saved in the locale's encoding, so letters that it lacks become YAML's escapes."""
+        text = super().dump(*args, **kwargs)
+        try:
+            text.encode(locale.getpreferredencoding())
+        except UnicodeEncodeError:
+            return yaml.safe_dump(yaml.safe_load(text), sort_keys=False)
+        return text
 
     def settings(self, config: Namespace, key: str) -> Any:
         """The section `key` as plain values."""

@@ -3,13 +3,13 @@
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor, nn
 
+from lightning_robust._lightning import checkpoint_loader
 from lightning_robust.checkpoint import RECORD_KEY, read_checkpoint
 from lightning_robust.cli._stored_settings import OTHER_WEIGHTS
 from lightning_robust.methods import ERM, RobustModule
@@ -37,7 +37,7 @@ class SavedModel:
 
 
 def open_model(
-    path: Path | None,
+    path: str | None,
     model: str | nn.Module | None,
     data: LightningDataModule | None,
     options: Mapping[str, Any] | None = None,
@@ -54,7 +54,7 @@ def open_model(
     stored = {} if path is None else _read_weights(path)
     if RECORD_KEY in stored:
         given: dict[str, Any] = {"model": model} if isinstance(model, nn.Module) else {}
-        return SavedModel(RobustModule.load_from_checkpoint(str(path), **given), checkpoint=stored)
+        return SavedModel(RobustModule.load_from_checkpoint(path, **given), checkpoint=stored)
     module = _named_network(model, data, options, has_weights=path is not None) if isinstance(model, str) else model
     if path is not None:
         _load_weights(module.model if isinstance(module, ERM) else module, stored.get("state_dict", stored), path)
@@ -93,11 +93,11 @@ def _named_network(
     return module.build(facts, download=not has_weights)
 
 
-def _read_weights(path: Path) -> Mapping[str, Any]:
-    if not path.is_file():
-        raise FileNotFoundError(f"There are no weights at {path}. Check the path.")
+def _read_weights(path: str) -> Mapping[str, Any]:
     try:
-        stored = torch.load(str(path), map_location="cpu", weights_only=True)
+        stored = checkpoint_loader()(path, map_location="cpu", weights_only=True)
+    except (FileNotFoundError, IsADirectoryError):
+        raise FileNotFoundError(f"There are no weights at {path}. Check the path.") from None
     except (pickle.UnpicklingError, EOFError, RuntimeError, IndexError, KeyError) as error:
         raise ValueError(
             f"Cannot open {path}: it is incomplete, of another kind, or holds Python objects that are unsafe to load. "
@@ -108,7 +108,7 @@ def _read_weights(path: Path) -> Mapping[str, Any]:
     return stored
 
 
-def _load_weights(network: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
+def _load_weights(network: nn.Module, state: Mapping[str, Tensor], path: str) -> None:
     if isinstance(network, TimmClassifier) and not any(key.startswith("backbone.") for key in state):
         network = network.backbone
     try:

@@ -1,34 +1,39 @@
 """``fit``, ``validate``, ``test`` and ``predict``, through LightningCLI."""
 
 import itertools
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fsspec.core import url_to_fs
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 
 from lightning_robust._files import printable
-from lightning_robust._lightning import save_without_waiting_for_validation
+from lightning_robust._lightning import claim_log_folder, save_without_waiting_for_validation
 from lightning_robust.checkpoint import TRAINING_ONLY_ARGUMENTS, RunRecord
+from lightning_robust.cli._help import ShortHelp
 from lightning_robust.cli._parser import Parser
-from lightning_robust.cli._predictions import write_predictions
+from lightning_robust.cli._predictions import check_output, write_predictions
 from lightning_robust.cli._stored_settings import (
-    LENGTH_OPTIONS,
     StoreSettings,
     stored_settings,
     with_checkpoint_last,
 )
 from lightning_robust.config._arguments import class_path
 from lightning_robust.config._specs import import_named_classes
+from lightning_robust.data.sources._images import DamagedImageError
 from lightning_robust.methods import RobustModule
-from lightning_robust.workflows._trial import DEFAULT_EPOCHS
+from lightning_robust.protocols import source_backed
+from lightning_robust.workflows._trial import DEFAULT_EPOCHS, LENGTH_OPTIONS, failing_if_stopped
 
 
 def run(arguments: Sequence[str]) -> int:
     import_named_classes()
-    _CLI(arguments[0], with_checkpoint_last(arguments[1:]))
+    with failing_if_stopped():
+        _CLI(arguments[0], with_checkpoint_last(arguments[1:]))
     return 0
 
 
@@ -45,7 +50,7 @@ class _CLI(LightningCLI):
             # The optimizer is an argument of the method.
             auto_configure_optimizers=False,
             parser_class=Parser,
-            parser_kwargs={"prog": "lightning-robust"},
+            parser_kwargs={"prog": "lightning-robust", "formatter_class": ShortHelp},
             args=[command, *options],
         )
 
@@ -72,7 +77,7 @@ class _CLI(LightningCLI):
         elif self._command == "predict":
             if config.ckpt_path is None:
                 raise ValueError("`predict` needs trained weights. Pass --ckpt_path.")
-            _check_output(Path(config.output), config.data.get("init_args.predict_path"))
+            check_output(config.output, config.data.values())
             # One process keeps the rows in order and free of the sampler's padding.
             trainer.devices, trainer.num_nodes, trainer.strategy, trainer.logger = 1, 1, "auto", False
         elif config.ckpt_path is None:
@@ -84,6 +89,8 @@ class _CLI(LightningCLI):
             # Built now, a pretrained network does not download the weights that the checkpoint replaces.
             self.model.restore(RunRecord.from_dict(self._record))
         trainer: Any = self.trainer
+        for logger in trainer.loggers:
+            claim_log_folder(logger)
         if self.config[self._command].ckpt_path == "last":
             trainer.callbacks.append(_RequireLastCheckpoint())
         if self._command == "fit":
@@ -103,12 +110,20 @@ class _CLI(LightningCLI):
             print(f"Checkpoint: {printable(saved)}")
 
     def predict(self, **arguments: Any) -> None:
-        batches: Any = self.trainer.predict(**arguments, return_predictions=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Skipped [\d,]+ image\(s\):")
+            try:
+                batches: Any = self.trainer.predict(**arguments, return_predictions=True)
+            except DamagedImageError as error:
+                hint = "--data.skip_damaged true leaves such files of --data.predict_path out, and lists them."
+                raise ValueError(f"{str(error).strip()}\n{hint}") from error
         if not batches or isinstance(batches[0], list):
             raise ValueError("`predict` needs exactly one dataloader, with at least one sample.")
         path, dataset = self.config.predict.output, getattr(self.trainer.predict_dataloaders, "dataset", None)
         count = write_predictions(path, batches, self.model.facts.class_names, dataset)
         print(f"Wrote {count} predictions to {printable(str(path))}")
+        if skipped := getattr(source_backed(self.datamodule), "skipped", ()):
+            print(f"Left out {len(skipped)} damaged file(s):", *map(printable, skipped), sep="\n  ", file=sys.stderr)
 
     def _check_against_checkpoint(self, record: dict[str, Any]) -> None:
         if class_path(type(self.model)) != record["class_path"]:
@@ -135,12 +150,6 @@ def _rate(arguments: Mapping[str, Any]) -> float | None:
     optimizer = arguments.get("optimizer")
     own = optimizer.get("init_args", {}).get("lr") if isinstance(optimizer, Mapping) else None
     return arguments.get("learning_rate") or own
-
-
-def _check_output(output: Path, samples: str | Path | None) -> None:
-    is_input = samples is not None and output.resolve() == Path(samples).expanduser().resolve()
-    if is_input or output.suffix == ".ckpt" or output.is_dir():
-        raise ValueError(f"--output is {output}, which the table must not replace. Name a new .csv file.")
 
 
 class _RequireLastCheckpoint(Callback):
@@ -171,8 +180,8 @@ class _SaveConfigBesideOthers(SaveConfigCallback):
     """Saves ``config.yaml``, or ``config-2.yaml`` and so on in a folder that an earlier run has used."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        folder = Path(trainer.log_dir or ".")
+        system, folder = url_to_fs(trainer.log_dir or ".")
         names = ("config.yaml" if number == 1 else f"config-{number}.yaml" for number in itertools.count(1))
-        self.config_filename = next(name for name in names if not (folder / name).exists())
+        self.config_filename = next(name for name in names if not system.exists(f"{folder}/{name}"))
         self.overwrite = True
         super().setup(trainer, pl_module, stage)

@@ -27,7 +27,6 @@ from lightning_robust.methods._private_data import PoissonFeed, refuse_settings
 from lightning_robust.methods._side_data import has_transfer_hooks
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.privacy import BoundedAdaptiveClipping, Clipping, PrivateStep, replace_batch_norm
-from lightning_robust.privacy._accounting import Phase
 from lightning_robust.privacy._batch_norm import batch_norm_layers
 from lightning_robust.privacy._clipping import clipping_rule
 from lightning_robust.privacy._ledger import Caveat, Ledger
@@ -304,12 +303,6 @@ class DPSGD(RobustModule):
         """Whether no code of the user's sees a batch between the loader and the step."""
         unpacks_as_usual = getattr(self.unpack_batch, "__func__", None) is RobustModule.unpack_batch
         return unpacks_as_usual and not has_transfer_hooks(self)
-
-    def _planned_steps(self) -> Phase:
-        return Phase(*self._plan(self.trainer, self._feed)[0][:3])
-
-    def _delta_for(self, records: int) -> float:
-        return self.target_delta or self.ledger.default_delta(records)
 
     def _stop(self) -> None:
         self.trainer.should_stop = True

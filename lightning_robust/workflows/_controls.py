@@ -12,7 +12,7 @@ from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_robust._checks import number
-from lightning_robust._files import printable, write_json, write_text
+from lightning_robust._files import PLOT, output_folder, printable, write_json, write_text
 from lightning_robust.checkpoint import read_checkpoint
 from lightning_robust.config import Spec
 from lightning_robust.methods.base import RobustModule
@@ -29,6 +29,11 @@ _ARMS = {
     "isotropic": "isotropic",
     "wrong-W": "wrong",
     "signal-W": "signal",
+}
+_FILES = {
+    "controls.json": rb'{\s*"format_version": \d+,\s*"metric"',
+    "controls.md": rb"\| prediction \|",
+    "spectrum.png": PLOT,
 }
 _RIVALS = ("ERM", "isotropic", "wrong-W")
 Outcome = Literal["held", "missed", "undecided"]
@@ -116,7 +121,7 @@ def controls(
         progress: Report on standard error.
     """
     tolerance = number("tolerance", tolerance, above=0)
-    model, folder = Spec(_network_by_keyword(Spec.read(model, "model").source)), Path(output_dir)
+    model = Spec(_network_by_keyword(Spec.read(model, "model").source))
     others = {label: _network_by_keyword(other) for label, other in (others or {}).items()}
     if taken := sorted({"ERM", *_ARMS} & set(others)):
         raise ValueError(f"`others` has the label {taken[0]!r}, which is one of the arms. Give it another.")
@@ -126,37 +131,38 @@ def controls(
         name: value for name, value in model.arguments.items() if name in inspect.signature(RobustModule).parameters
     }
     run = partial(compare, data=data, trainer=trainer, shared=shared, select=metric, progress=progress)
-    if candidates:
-        first_seed = 1 if isinstance(seeds, int) else seeds[:1]
-        tuned = {"matched": {"model": model.source, "candidates": list(candidates)}}
-        trial = run(tuned, seeds=first_seed, stage="val", output_dir=folder / "tuning")
-        if not trial.runs:
-            raise ValueError(f"No candidate could be scored. {trial.failures[0]['error']}")
-        chosen = [tried["chosen"] for tried in trial.tuning["matched"]].index(True)
-        model = model.updated(candidates[chosen])
-    changes: dict[str, dict[str, Any]] = {
-        "ERM": {"covariance": None, "weight": 0.0, "control": None},
-        **{label: {"control": control} for label, control in _ARMS.items()},
-    }
-    arms = {label: {"model": model.updated(change).source} for label, change in changes.items()}
-    shown = list(dict.fromkeys(["accuracy", metric]))
-    comparison = run(arms | others, seeds=seeds, stage=stage, metrics=shown, output_dir=folder)
-    if candidates:
-        comparison.tuning |= trial.tuning
-    matched = [folder / done["folder"] for done in comparison.runs if done["method"] == "matched"]
-    if not matched:
-        error = next(failure["error"] for failure in comparison.failures if failure["method"] == "matched")
-        raise ValueError(f"The matched arm cannot run. {error}")
-    # Where water-filling cut the matched arm's Σ further, augmentation still holds the estimate as it was.
-    unfilled = [folder / done["folder"] for done in comparison.runs if done["method"] == "augmentation"]
-    gaps = (_stored_eigengap(run_folder / "final.ckpt") for run_folder in (matched[0], *unfilled[:1]))
-    report = ControlsReport(
-        comparison=comparison,
-        metric=metric,
-        predictions=judge(comparison, metric, tolerance),
-        eigengap=next(filter(None, gaps), None),
-    )
-    _write(report, folder)
+    with output_folder(output_dir, _FILES) as folder:
+        if candidates:
+            first_seed = 1 if isinstance(seeds, int) else seeds[:1]
+            tuned = {"matched": {"model": model.source, "candidates": list(candidates)}}
+            trial = run(tuned, seeds=first_seed, stage="val", output_dir=folder / "tuning")
+            if not trial.runs:
+                raise ValueError(f"No candidate could be scored. {trial.failures[0]['error']}")
+            chosen = [tried["chosen"] for tried in trial.tuning["matched"]].index(True)
+            model = model.updated(candidates[chosen])
+        changes: dict[str, dict[str, Any]] = {
+            "ERM": {"covariance": None, "weight": 0.0, "control": None},
+            **{label: {"control": control} for label, control in _ARMS.items()},
+        }
+        arms = {label: {"model": model.updated(change).source} for label, change in changes.items()}
+        shown = list(dict.fromkeys(["accuracy", metric]))
+        comparison = run(arms | others, seeds=seeds, stage=stage, metrics=shown, output_dir=folder)
+        if candidates:
+            comparison.tuning |= trial.tuning
+        matched = [folder / done["folder"] for done in comparison.runs if done["method"] == "matched"]
+        if not matched:
+            error = next(failure["error"] for failure in comparison.failures if failure["method"] == "matched")
+            raise ValueError(f"The matched arm cannot run. {error}")
+        # Where water-filling cut the matched arm's Σ further, augmentation still holds the estimate as it was.
+        unfilled = [folder / done["folder"] for done in comparison.runs if done["method"] == "augmentation"]
+        gaps = (_stored_eigengap(run_folder / "final.ckpt") for run_folder in (matched[0], *unfilled[:1]))
+        report = ControlsReport(
+            comparison=comparison,
+            metric=metric,
+            predictions=judge(comparison, metric, tolerance),
+            eigengap=next(filter(None, gaps), None),
+        )
+        _write(report, folder)
     return report
 
 
@@ -223,6 +229,7 @@ def _write(report: ControlsReport, folder: Path) -> None:
         "tuning": report.comparison.tuning,
     }
     gap = None if report.eigengap is None else asdict(report.eigengap)
+    (folder / "spectrum.png").unlink(missing_ok=True)
     write_json(folder / "controls.json", {"format_version": FORMAT_VERSION, **content, "eigengap": gap})
     write_text(folder / "controls.md", f"{report}\n")
     if report.eigengap is not None:

@@ -4,19 +4,19 @@ import copy
 import itertools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Callback, LightningDataModule, Trainer
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
 from lightning_robust._checks import one_of
-from lightning_robust._files import replacing, write_json
+from lightning_robust._files import locked_folder, replacing, require_ours, write_json
 from lightning_robust.checkpoint import DATA_SETTINGS_KEY
 from lightning_robust.config import Spec
 from lightning_robust.config._arguments import NotPlainError, describe
@@ -26,7 +26,7 @@ from lightning_robust.privacy._renyi import Phase, renyi_curve, renyi_to_epsilon
 from lightning_robust.privacy._search import Distribution, RunCount
 from lightning_robust.privacy._statement import STATEMENT_FILE
 from lightning_robust.protocols import source_backed
-from lightning_robust.workflows._trial import DEFAULT_EPOCHS, Trial, quiet
+from lightning_robust.workflows._trial import DEFAULT_EPOCHS, Trial, quiet, quiet_trainer
 
 FORMAT_VERSION = 1
 _MOST_CANDIDATES = 1000
@@ -82,18 +82,11 @@ def private_search(
         output_dir: A folder for ``best.ckpt``, ``search.json`` and the privacy statement.
     """
     count, sign = RunCount(mean_runs, distribution), 1 if one_of("mode", mode, ("max", "min")) == "max" else -1
-    choices, folder = _expand(candidates), None if output_dir is None else Path(output_dir)
-    if folder is not None:
-        if (folder / "search.json").exists():
-            raise FileExistsError(
-                f"{folder} holds a search already, and another would spend ε again. Choose a new `output_dir`."
-            )
-        folder.mkdir(parents=True, exist_ok=True)
-    data = Spec.read(data, "data")
-    with quiet(), isolate_rng():
+    choices, data = _expand(candidates), Spec.read(data, "data")
+    with quiet(), isolate_rng(), _unused_folder(output_dir) as folder:
         runs = _Runs(Spec.read(method, "model"), data.build(LightningDataModule), trainer or {})
         # Every candidate is checked first: a refusal later on would tell what had been drawn.
-        plans, deltas = zip(*(runs.rehearse(choice, monitor) for choice in choices), strict=True)
+        plans, deltas = zip(*(runs.plan(choice, monitor) for choice in choices), strict=True)
         if len(set(deltas)) > 1:
             raise ValueError("The candidates differ in `target_delta`. Give all of them one δ.")
         if (backed := source_backed(runs.data)) and backed.holds_out_validation():
@@ -112,25 +105,32 @@ def private_search(
                 rank = -math.inf if math.isnan(score) else sign * score
                 if best is None or rank > best[0]:
                     best = rank, trained, choices[index], score
-    _, module, candidate, score = best or (None, None, None, math.nan)
-    if module is not None:
-        module.ledger.charge_search(curve)
-    epsilon = renyi_to_epsilon(curve, deltas[0]) if module is None else module.epsilon
-    result = SearchResult(module=module, candidate=candidate, score=score, epsilon=epsilon, delta=deltas[0])
-    if folder is not None:
-        _save(result, folder, data.source, {"mean_runs": mean_runs, "distribution": distribution, "monitor": monitor})
+        _, module, candidate, score = best or (None, None, None, math.nan)
+        if module is not None:
+            module.ledger.charge_search(curve)
+        epsilon = renyi_to_epsilon(curve, deltas[0]) if module is None else module.epsilon
+        result = SearchResult(module=module, candidate=candidate, score=score, epsilon=epsilon, delta=deltas[0])
+        if folder is not None:
+            _save(
+                result, folder, data.source, {"mean_runs": mean_runs, "distribution": distribution, "monitor": monitor}
+            )
     return result
 
 
-class _Rehearsal(Callback):
-    """Ends a fit once the module has planned its steps, before it takes any."""
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
-        raise _Planned(pl_module._planned_steps(), len(trainer.train_dataloader.dataset))  # type: ignore[union-attr]
-
-
-class _Planned(Exception):
-    """Carries the plan out of a rehearsal."""
+@contextmanager
+def _unused_folder(output_dir: str | Path | None) -> Iterator[Path | None]:
+    if output_dir is None:
+        yield None
+        return
+    with locked_folder(output_dir, "search.json") as folder:
+        if (folder / "search.json").exists():
+            raise FileExistsError(
+                f"{folder} holds a search already, in search.json, and another would spend ε again. Choose a new "
+                "`output_dir`."
+            )
+        for name in ("best.ckpt", STATEMENT_FILE):
+            require_ours(folder / name, writer="this search")
+        yield folder
 
 
 class _Runs:
@@ -141,29 +141,30 @@ class _Runs:
         self.options = {**length, **options, **_SILENT}
         self.method, self.data = method, data
 
-    def rehearse(self, candidate: Mapping[str, Any], monitor: str) -> tuple[Phase, float]:
+    def plan(self, candidate: Mapping[str, Any], monitor: str) -> tuple[Phase, float]:
         """The steps that `candidate` will take at most, and its δ."""
         module = self._build(candidate)
         if module.insecure_seed is not None or module.ledger.steps:
             raise ValueError("A search needs independent runs. Make a fresh module each time, without `insecure_seed`.")
-        try:
-            Trial(module, self.data, self.options, seed=None, callbacks=[_Rehearsal()]).fit()
-        except _Planned as planned:
-            plan, records = planned.args
-        else:
+        scores = self._validate(module)
+        self.data.setup("fit")
+        plan = module.plan(quiet_trainer(self.options), self.data.train_dataloader())
+        # An optimizer or a schedule checks its arguments only when it is made.
+        module.configure_optimizers()
+        if not plan.steps:
             raise ValueError("A candidate would take no step. Raise its budget or the length of training.")
         if not plan.noise_multiplier or math.isinf(plan.steps):
             raise ValueError("A candidate has no noise or no end, so its ε is infinite. Give it noise and a length.")
-        if monitor not in (scores := self._validate(module)):
+        if monitor not in scores:
             logged = ", ".join(scores) or "nothing"
             raise ValueError(f"`monitor` is {monitor!r}, but validation logs {logged}. Name a key that it logs.")
-        return plan, module._delta_for(records)
+        return Phase(plan.sample_rate, plan.noise_multiplier, plan.steps), plan.delta
 
     def train(self, candidate: Mapping[str, Any], plan: Phase, monitor: str) -> tuple[DPSGD, float]:
         module = self._build(candidate)
         Trial(module, self.data, self.options, seed=None).fit()
         if (renyi_curve(module.ledger.phases) > renyi_curve([plan])).any():
-            raise ValueError("A run spent more than its rehearsal did. `method` must build the same run every time.")
+            raise ValueError("A run spent more than was planned. `method` must build the same run every time.")
         is_finite = all(weight.isfinite().all() for weight in module.model.parameters())
         return module, self._validate(module)[monitor] if is_finite else math.nan
 
@@ -189,7 +190,7 @@ def _expand(candidates: Any) -> list[dict[str, Any]]:
     ):
         raise ValueError("`candidates` must be a list of dicts of arguments, or a dict with a list for each argument.")
     if len(candidates) > _MOST_CANDIDATES:
-        raise ValueError(f"There are more than {_MOST_CANDIDATES} candidates, and each is rehearsed. Give fewer.")
+        raise ValueError(f"There are more than {_MOST_CANDIDATES} candidates, and each is checked first. Give fewer.")
     return [dict(candidate) for candidate in candidates]
 
 

@@ -143,22 +143,14 @@ class Trial:
         """A Trainer, with the data and the module built and the seed set."""
         self._drop_requeue_checkpoints()
         _ = self._data, self._module
-        length = {} if options.keys() & LENGTH_OPTIONS else {"max_epochs": DEFAULT_EPOCHS}
-        saves = {"enable_checkpointing": "ModelCheckpoint" in repr(options.get("callbacks"))}
-        with tempfile.TemporaryDirectory() as scratch:
-            root = {"default_root_dir": str(self.folder or scratch)}
-            trainer: Any = build_trainer({**_QUIET_TRAINER, **length, **saves, **options, **root})
-            if trainer.world_size > 1:
-                raise ValueError("Each run takes one device. Leave out `devices`, or use `fit` for each method.")
+        with tempfile.TemporaryDirectory() as scratch, failing_if_stopped():
+            trainer: Any = quiet_trainer({**options, "default_root_dir": str(self.folder or scratch)})
             trainer.callbacks.extend(self.callbacks)
             _seed(self.seed)
-            try:
-                yield trainer
-            except SIGTERMException:
-                raise SystemExit(128 + signal.SIGTERM) from None
-            # Lightning exits with 0 on this signal, and forgets one that comes in its last batch.
+            yield trainer
+            # Lightning forgets a signal that comes in its last batch.
             if trainer.received_sigterm:
-                raise SystemExit(128 + signal.SIGTERM)
+                raise SIGTERMException
 
     def _drop_requeue_checkpoints(self) -> None:
         """Under SLURM, Lightning would load these half-trained weights for `test` too, so no score beside one holds."""
@@ -222,6 +214,29 @@ class _SaveToResume(Checkpoint):
             with replacing(self._path) as draft:
                 trainer.save_checkpoint(draft)
             self._saved_at = time.perf_counter()
+
+
+def quiet_trainer(options: Mapping[str, Any]) -> Trainer:
+    """The Trainer of a trial."""
+    length = {} if options.keys() & LENGTH_OPTIONS else {"max_epochs": DEFAULT_EPOCHS}
+    saves = {"enable_checkpointing": "ModelCheckpoint" in repr(options.get("callbacks"))}
+    trainer = build_trainer({**_QUIET_TRAINER, **length, **saves, **options})
+    if trainer.world_size > 1:
+        raise ValueError("Each run takes one device. Leave out `devices`, or use `fit` for each method.")
+    return trainer
+
+
+@contextmanager
+def failing_if_stopped() -> Iterator[None]:
+    """Exit as a shell expects of a signal. Lightning exits with 0 after SIGTERM, and with 1 after Ctrl-C."""
+    try:
+        yield
+    except SystemExit as stop:
+        if isinstance(stop, SIGTERMException):
+            raise SystemExit(128 + signal.SIGTERM) from None
+        if isinstance(stop.__context__, KeyboardInterrupt):
+            raise SystemExit(128 + signal.SIGINT) from None
+        raise
 
 
 def _seed(seed: int | None) -> None:

@@ -2,17 +2,24 @@
 
 import json
 import os
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import fsspec
 import pytest
 import torch
+from lightning.pytorch.loggers import CSVLogger
 
-from lightning_robust import ERM, compare
+from lightning_robust import ERM, PMH, compare
 from lightning_robust._files import output_folder, require_ours, write_csv, write_json
+from lightning_robust._lightning import claim_log_folder
+from lightning_robust.cli._predictions import check_output
 from lightning_robust.nuisance import LowRankCovariance, PairEstimator, eigengap
+from lightning_robust.reports import controls, export, private_search
 from tests.cli.test_compare import FAST, Blobs
 from tests.matching.test_estimators import as_pairs
+from tests.support import network
 
 MINE = "method,seed,note\nmine,0,a week of work\n"
 
@@ -92,3 +99,62 @@ def test_names_that_are_long_or_not_utf8_are_written():
     name = os.fsdecode(b"caf\xe9")
     write_json(path := Path("x" * 250 + ".json"), [name])
     assert json.loads(path.read_bytes()) == [name]
+
+
+@pytest.mark.parametrize("name", ["controls.json", "controls.md", "spectrum.png", "results.md"])
+def test_controls_refuses_a_users_file(name):
+    path = plant(f"out/{name}")
+    with pytest.raises(FileExistsError, match=name):
+        controls(partial(PMH, covariance=PairEstimator()), Blobs, output_dir="out")
+    assert path.read_text() == MINE
+
+
+@pytest.mark.parametrize("name", ["search.json", "best.ckpt", "privacy_statement.json"])
+def test_a_search_refuses_a_users_file_before_it_spends_anything(name):
+    path = plant(f"out/{name}")
+    with pytest.raises(FileExistsError, match=name):
+        private_search(pytest.fail, Blobs, [{}], output_dir="out")
+    assert path.read_text() == MINE
+
+
+def test_an_export_keeps_a_script_that_was_edited():
+    for _ in range(2):
+        script = export(network(), "out", input_shape=(16,), onnx=False)["network.py"]
+    script.write_text(edited := script.read_text() + "# mine")
+    with pytest.raises(FileExistsError, match="has been changed"):
+        export(network(), "out", input_shape=(16,), onnx=False)
+    assert script.read_text() == edited
+
+
+@pytest.mark.parametrize(
+    ("content", "is_ours"),
+    [
+        ("sample,prediction,probability_a,probability_b\r\n1,a,1,0\r\n", True),
+        ('sample,prediction,"probability_a,""b""",probability_c\n', True),
+        ("sample,prediction" + ",probability_a long name" * 1000 + "\r\n", True),
+        ("sample,prediction,probability_a,checked by\r\n1,a,1,me\r\n", False),
+        ("sample,prediction\n1,a\n", False),
+        (MINE, False),
+    ],
+    ids=["plain", "quoted", "wide", "annotated", "similar", "other"],
+)
+def test_predictions_replace_only_predictions(content, is_ours):
+    (path := Path("table.csv")).write_bytes(content.encode())
+    with nullcontext() if is_ours else pytest.raises(FileExistsError):
+        check_output(path, [])
+    with pytest.raises(ValueError, match="must not replace"):
+        check_output(path, [3, "./table.csv"])
+
+
+def test_runs_that_start_together_log_to_different_folders():
+    first, second = CSVLogger("."), CSVLogger(".")
+    claim_log_folder(first)
+    claim_log_folder(second)
+    assert [Path(logger.log_dir).name for logger in (first, second)] == ["version_0", "version_1"]
+
+
+def test_a_log_folder_taken_at_the_last_moment_is_passed_over(monkeypatch):
+    Path("lightning_logs/version_0").mkdir(parents=True)
+    monkeypatch.setattr(CSVLogger, "_get_next_version", lambda _: 0)
+    claim_log_folder(logger := CSVLogger("."))
+    assert Path(logger.log_dir).name == "version_1" and Path(logger.log_dir).is_dir()

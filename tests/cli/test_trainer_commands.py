@@ -11,6 +11,7 @@ import yaml
 
 from lightning_robust import ERM, SAM, RobustModule
 from lightning_robust.cli import main
+from lightning_robust.cli._main import OTHER_COMMANDS
 from lightning_robust.data import LongTailedDataModule
 from tests.support import ROOT, flat_weights, quiet_trainer
 
@@ -141,12 +142,14 @@ def test_a_second_run_in_one_folder_keeps_the_first_config():
     assert "rho: 0.2" in Path("config-2.yaml").read_text()
 
 
-@pytest.mark.parametrize("command", ["fit", "predict", "demo", "audit", "compare", "controls", "search", "export"])
+@pytest.mark.parametrize("command", ["fit", "predict", *OTHER_COMMANDS])
 def test_help(command, capsys):
     with pytest.raises(SystemExit) as stopped:
         main([command, "--help"])
     assert stopped.value.code == 0
-    assert f"lightning-robust {command}" in capsys.readouterr().out.replace(" [options]", "")
+    shown = capsys.readouterr().out
+    assert f"lightning-robust {command}" in shown.replace(" [options]", "")
+    assert len(shown.splitlines()) < 150
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_robust._files import printable, replacing
+from lightning_robust._files import replacing
+from lightning_robust.workflows._plot_text import drawable
 from lightning_robust.workflows.compare._comparison import Comparison, Estimate, direction, shown_metrics
 from lightning_robust.workflows.compare._tables import heading, is_share
 
@@ -30,6 +31,9 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
 def write_plots(comparison: Comparison, folder: Path) -> None:
     from matplotlib.figure import Figure
 
+    # Left by an earlier study with other metrics, either would pass for this one's.
+    for name in ("results.png", "tradeoff.png"):
+        (folder / name).unlink(missing_ok=True)
     if metrics := shown_metrics(comparison):
         columns = min(3, len(metrics))
         rows = math.ceil(len(metrics) / columns)
@@ -55,9 +59,11 @@ def _draw_intervals(axes: Any, comparison: Comparison, metric: str) -> None:
         value, seeds = comparison.estimate(method, metric), comparison.values(method, metric).values()
         axes.plot([scale * seed for seed in seeds], [row] * len(seeds), "|", color=colour, alpha=0.5)
         axes.errorbar(scale * value.mean, row, xerr=scale * _half_width(value), fmt="o", color=colour)
-    axes.set_yticks(range(len(comparison.methods)), map(printable, comparison.methods), parse_math=False)
+    labels, font = drawable(*comparison.methods)
+    axes.set_yticks(range(len(labels)), labels, **font)
     axes.set_ylim(len(comparison.methods) - 0.5, -0.5)
-    axes.set_xlabel(heading(metric), parse_math=False)
+    (label,), font = drawable(heading(metric))
+    axes.set_xlabel(label, **font)
     axes.grid(axis="x", alpha=0.3)
 
 
@@ -71,7 +77,8 @@ def _draw_trade_off(axes: Any, comparison: Comparison, across: str, up: str) -> 
         colour = _BLUE if index in front else _GREY
         errors = {"xerr": 100 * _half_width(x), "yerr": 100 * _half_width(y)}
         axes.errorbar(*means[index], **errors, fmt="o", color=colour, elinewidth=0.6)
-        axes.annotate(printable(name), means[index], (5, 5), textcoords="offset points", parse_math=False, size=9)
+        (label,), font = drawable(name)
+        axes.annotate(label, means[index], (5, 5), textcoords="offset points", size=9, **font)
     axes.set(xlabel=heading(across), ylabel=heading(up) + (", lower is better" if direction(up) < 0 else ""))
     axes.margins(0.15)
     axes.grid(alpha=0.3)

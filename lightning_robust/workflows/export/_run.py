@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from lightning_robust import __version__
 from lightning_robust._checks import whole_number
-from lightning_robust._files import write_json
+from lightning_robust._files import file_digest, locked_folder, require_ours, write_json
 from lightning_robust._lightning import attached_trainer
 from lightning_robust._passes import forked_rng
 from lightning_robust.methods import RobustModule
@@ -60,9 +60,13 @@ def export(
     if (shape := facts.get("input_shape") if input_shape is None else input_shape) is None:
         raise ValueError("The shape of a sample is not known. Pass `input_shape`, such as [3, 224, 224].")
     shape = [whole_number("input_shape", side) for side in shape]
-    folder = Path(output_dir)
-    earlier = _earlier_files(folder)
-    with forked_rng(torch.device("cpu")), torch.no_grad(), tempfile.TemporaryDirectory(".draft", ".", folder) as name:
+    with (
+        locked_folder(output_dir, "model.json") as folder,
+        tempfile.TemporaryDirectory(".draft", ".", folder) as name,
+        forked_rng(torch.device("cpu")),
+        torch.no_grad(),
+    ):
+        earlier = _earlier_files(folder)
         draft, module = Path(name), subject.detached_copy()
         generator = torch.Generator().manual_seed(0)
         example, *batches = (
@@ -91,6 +95,7 @@ def export(
             "version": __version__,
             "name": subject.title,
             "files": files,
+            "sha256": {file: file_digest(draft / file) for file in files},
             "class_names": names,
             "input": {"shape": shape, "dtype": "float32", **describe_inputs(datamodule, shape)},
             "output": "Logits, one per class in the order of class_names. A single logit is that of the second class.",
@@ -137,18 +142,18 @@ def _write_script(
 
 
 def _earlier_files(folder: Path) -> list[str]:
-    """What an earlier export left in `folder`. Other files with these names are the user's, and are refused."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        earlier = [*json.loads((folder / "model.json").read_bytes())["files"], "model.json"]
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        earlier = []
-    present = [file for file in (*_FILES, "model.json") if (folder / file).exists()]
-    if foreign := [file for file in present if file not in earlier]:
-        raise FileExistsError(
-            f"{folder / foreign[0]} is not from an export, and would be lost. Use another `output_dir`."
+    """What an earlier export left in `folder`. Its description lists that, so the folder holds nothing hidden."""
+    require_ours(
+        described := folder / "model.json", rb'{\s*"format_version": \d+,\s*"version".*"files"', writer="an export"
+    )
+    earlier = json.loads(described.read_bytes() or "{}") if described.exists() else {}
+    for file in _FILES:
+        # Version 0.1 listed its files without digests.
+        is_listed = "sha256" not in earlier and file in earlier.get("files", ())
+        require_ours(
+            folder / file, b"" if is_listed else None, digest=earlier.get("sha256", {}).get(file), writer="an export"
         )
-    return present
+    return [file for file in _FILES if (folder / file).exists()]
 
 
 def _publish(draft: Path, folder: Path, files: Sequence[str], earlier: Sequence[str]) -> None:
