@@ -2,6 +2,7 @@
 
 import locale
 from numbers import Number
+from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
@@ -10,6 +11,7 @@ from jsonargparse.typing import register_type
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_robust.config._parse_errors import plain_cause
+from lightning_robust.config._repeated_keys import warn_of_repeated_keys
 
 # torchvision types some arguments, such as a rotation's degrees, as Number, which a saved config would garble.
 register_type(Number, serializer=float, deserializer=float, fail_already_registered=False)
@@ -26,11 +28,14 @@ class Parser(LightningArgumentParser):
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
         """Configs stack, so an error in one must say which."""
         try:
-            return super().parse_path(path, *args, **kwargs)
+            config = super().parse_path(path, *args, **kwargs)
         except UnicodeDecodeError:
             raise ValueError(f"The config {path} is not UTF-8 text. Save it as UTF-8.") from None
         except (ValueError, TypeError) as error:
             raise ValueError(f"In {path}: {plain_cause(str(error))}") from error
+        if Path(path).is_file():
+            warn_of_repeated_keys(path)
+        return config
 
     def dump(self, *args: Any, **kwargs: Any) -> str:
         """Configs are saved in the locale's encoding, so letters that it lacks become YAML's escapes."""

@@ -72,14 +72,22 @@ def describe(value: Any) -> Any:
         if factory.__module__.split(".")[0] not in ("torch", "timm", _PACKAGE):
             raise NotPlainError
         return {"class_path": class_path(factory), "init_args": describe(keywords)}
-    cls = _own_class(value)
-    names = _parameter_names(cls)
-    if not all(hasattr(value, name) for name in names):
+    return {"class_path": class_path(_own_class(value)), "init_args": describe(constructor_fields(value))}
+
+
+def constructor_fields(instance: Any) -> dict[str, Any]:
+    """The arguments that `instance` was made with, from its attributes or, for a user's class, its hparams too."""
+    cls, stored = type(instance), {}
+    if cls.__module__.split(".")[0] == _PACKAGE:
+        names = _parameter_names(cls)
+    else:
+        parameters, stored = inspect.signature(cls).parameters.values(), getattr(instance, "hparams", {})
+        if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters):
+            raise NotPlainError
+        names = [p.name for p in parameters]
+    if not all(name in stored or hasattr(instance, name) for name in names):
         raise NotPlainError
-    return {
-        "class_path": class_path(cls),
-        "init_args": {name: describe(getattr(value, name)) for name in names},
-    }
+    return {name: stored[name] if name in stored else getattr(instance, name) for name in names}
 
 
 def describe_importable(instance: Any) -> dict[str, Any]:
@@ -88,20 +96,12 @@ def describe_importable(instance: Any) -> dict[str, Any]:
     is_importable = cls.__module__ != "__main__" and getattr(sys.modules.get(cls.__module__), cls.__name__, 0) is cls
     if instance is None or not is_importable:
         raise NotPlainError
-    if cls.__module__.split(".")[0] == _PACKAGE:
-        return describe(instance)
-    return describe_attributes(instance)
+    return describe(instance) if cls.__module__.split(".")[0] == _PACKAGE else describe_attributes(instance)
 
 
 def describe_attributes(instance: Any) -> dict[str, Any]:
     """`instance` as its class, with each constructor argument read from its hparams or attributes."""
-    cls, stored, arguments = type(instance), getattr(instance, "hparams", {}), {}
-    for name, parameter in inspect.signature(cls).parameters.items():
-        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        if not is_named or not (name in stored or hasattr(instance, name)):
-            raise NotPlainError
-        arguments[name] = describe(stored[name] if name in stored else getattr(instance, name))
-    return {"class_path": class_path(cls), "init_args": arguments}
+    return {"class_path": class_path(type(instance)), "init_args": describe(constructor_fields(instance))}
 
 
 def revive(value: Any) -> Any:

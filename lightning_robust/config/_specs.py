@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -13,7 +14,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import nn
 
-from lightning_robust.config._arguments import describe_importable
+from lightning_robust.config._arguments import NotPlainError, constructor_fields, describe_importable
 from lightning_robust.config._fingerprint import fingerprint, is_yaml
 from lightning_robust.config._parse_errors import PACKAGES_WITH_CLASSES, plain_cause
 from lightning_robust.config._repeated_keys import warn_of_repeated_keys
@@ -75,10 +76,14 @@ class Spec:
         return fingerprint(self.source)
 
     def updated(self, arguments: Mapping[str, Any], *, as_defaults: bool = False) -> "Spec":
-        """With constructor arguments added, over its own or, as defaults, under them."""
+        """With constructor arguments added, over its own or, as defaults, under them.
+
+        A dotted name such as ``criterion.eps`` sets one field of an argument, and keeps its others.
+        """
         source, own = self.source, self.arguments
         if not arguments:
             return self
+        arguments = _nested(arguments, own, is_plain=isinstance(source, Mapping))
         if isinstance(source, Mapping):
             return Spec({**source, "init_args": merged(arguments, own) if as_defaults else merged(own, arguments)})
         if isinstance(source, nn.Module) or not callable(source):
@@ -123,6 +128,50 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
             value = merged(old, value)  # type: ignore[arg-type]
         result[key] = value
     return result
+
+
+def _nested(arguments: Mapping[str, Any], own: Mapping[str, Any], *, is_plain: bool) -> dict[str, Any]:
+    """`arguments` with each dotted name turned into the whole argument that it changes."""
+    result = {name: value for name, value in arguments.items() if "." not in name}
+    for path, value in arguments.items():
+        name, _, rest = path.partition(".")
+        if rest:
+            current = result.get(name, own.get(name))
+            if current is None and not name.endswith("options") and not is_plain:
+                raise ValueError(f"`{path}` changes `{name}`, which the method is not given. Name it there too.")
+            result[name] = _with_field(current, rest, value, name)
+    return result
+
+
+def _with_field(owner: Any, path: str, value: Any, owner_name: str) -> Any:
+    """A copy of `owner` in which the field at the dotted `path` is `value`."""
+    name, _, rest = path.removeprefix("init_args.").partition(".")
+
+    def changed(fields: Any) -> Any:
+        return _with_field(fields.get(name), rest, value, name) if rest else value
+
+    if isinstance(owner, list | tuple) and name.isdecimal() and int(name) < len(owner):
+        return [changed({name: item}) if index == int(name) else item for index, item in enumerate(owner)]
+    if isinstance(owner, str):
+        owner = {"class_path": owner}
+    elif owner is None:
+        owner = {} if owner_name.endswith("options") else {"init_args": {}}
+    if isinstance(owner, Mapping):
+        if not {"class_path", "init_args"} & set(owner):
+            return {**owner, name: changed(owner)}
+        fields = owner.get("init_args") or {}
+        return {**owner, "init_args": {**fields, name: changed(fields)}}
+    if isinstance(owner, type | functools.partial):
+        return functools.partial(owner, **{name: changed(getattr(owner, "keywords", {}))})
+    with suppress(NotPlainError):
+        fields = constructor_fields(owner)
+        # An attribute may have an argument's name and another value, which would rebuild another object.
+        if fingerprint(constructor_fields(type(owner)(**fields))) == fingerprint(fields):
+            return type(owner)(**{**fields, name: changed(fields)})
+    raise ValueError(
+        f"Cannot set `{name}` in `{owner_name}`, a {type(owner).__name__} that does not keep each argument in an "
+        f"attribute of the same name. Give the whole of `{owner_name}` in each candidate."
+    )
 
 
 def _own_copy(value: Any) -> Any:

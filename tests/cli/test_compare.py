@@ -158,7 +158,8 @@ def test_settings_kept_as_hyperparameters_or_arrays_name_the_run():
 def test_an_argument_added_to_a_released_class_does_not_rename_stored_runs():
     unlisted = {}
     for name, recorded in json.loads(NAMES.read_text()).items():
-        if recorded and " " not in name and inspect.isclass(cls := resolve_name(f"lightning_robust.{name}")):
+        is_result = name.startswith(("reports.", "lightning-robust "))
+        if recorded and not is_result and inspect.isclass(cls := resolve_name(f"lightning_robust.{name}")):
             released = {parameter.partition("=")[0] for parameter in recorded}
             for key, parameter in inspect.signature(cls).parameters.items():
                 is_listed = (key, parameter.default) in LATER_ARGUMENTS.items()

@@ -232,3 +232,9 @@ def test_stored_settings_keep_any_file_name():
     table = ["--data=SourceDataModule", "--data.source=Table", "--data.source.path=📊 é.csv", "--data.source.target=y"]
     assert main(["predict", "--ckpt_path", fit("--model=ERM", *table)]) == 0
     assert "📊 é.csv:" in Path("predictions.csv").read_text(encoding="utf-8")
+
+
+def test_a_section_given_twice_in_a_config_is_named():
+    Path("twice.yaml").write_text("trainer: {max_epochs: 3}\ntrainer: {max_steps: 1}")
+    with pytest.warns(UserWarning, match="'trainer' in line 1 and again in line 2"), pytest.raises(SystemExit):
+        main(["fit", "--model=ERM", *DATA, "-c", "twice.yaml", "--print_config"])

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_robust._checks import one_of, whole_number
-from lightning_robust._files import output_folder
+from lightning_robust._files import output_folder, show
 from lightning_robust.workflows.audit._judge import judge
 from lightning_robust.workflows.audit._measure import Evaluator
 from lightning_robust.workflows.audit._report import AuditReport
@@ -97,5 +97,5 @@ def audit(
         report = judge(measurement, thresholds=thresholds, name=name, baseline_name=baseline_name)
         report = write_files(report, measurement, folder, epochs)
     if verbose:
-        print(report)
+        show(report)
     return report

@@ -23,6 +23,7 @@ from lightning_robust.penalties import Penalty
 from lightning_robust.workflows._progress import RunProgress
 from lightning_robust.workflows._trial import Trial
 from lightning_robust.workflows.compare._comparison import Comparison, direction
+from lightning_robust.workflows.compare._paper import write_paper_tables
 from lightning_robust.workflows.compare._plots import write_plots
 from lightning_robust.workflows.compare._tables import write_tables
 
@@ -33,6 +34,8 @@ _FILES = {
     "results.csv": rb"method,metric,mean,low,high,seeds,difference,",
     "runs.csv": rb"method,seed,",
     "results.md": rb"\| method \|",
+    "table.md": rb"\| method \| seeds \|",
+    "table.tex": rb"% Written by lightning-robust",
     "results.png": PLOT,
     "tradeoff.png": PLOT,
 }
@@ -62,8 +65,8 @@ def compare(
     Args:
         methods: By label, a class name, the path of a YAML config, a dict with ``class_path`` and ``init_args``,
             or a callable that makes a new module. A dict may also hold ``data`` and ``trainer`` (changes for
-            this method alone) and ``candidates`` (sets of arguments to choose from on validation data); it can
-            then name the method under ``model``.
+            this method alone) and ``candidates`` (sets of arguments, dotted or not, to choose from on validation
+            data); it can then name the method under ``model``.
         data: The DataModule, in the same forms or ready-made.
         trainer: Options of Lightning's Trainer. Training lasts 30 epochs unless they say otherwise.
         shared: Arguments for every method, such as the network and the optimizer. A method's own win.
@@ -101,6 +104,7 @@ def compare(
         if comparison.runs:
             write_json(folder / "results.json", comparison.to_dict())
             write_tables(comparison, folder)
+            write_paper_tables(comparison, folder)
             write_plots(comparison, folder)
             for metric in metrics or ():
                 one_of("metrics", metric, dict.fromkeys(name for run in comparison.runs for name in run["scores"]))

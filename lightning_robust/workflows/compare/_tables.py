@@ -23,6 +23,15 @@ def heading(metric: str) -> str:
     return printable(metric.replace("_", " ")) + (" (%)" if is_share(metric) else "")
 
 
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", printable(text))
+
+
+def failed_runs(comparison: Comparison, method: str) -> int:
+    """Runs of candidates count too."""
+    return sum(failure["method"] == method for failure in comparison.failures)
+
+
 def format_estimate(value: Estimate, metric: str, *, signed: bool = False) -> str:
     if math.isnan(value.mean):
         return "–"
@@ -75,9 +84,9 @@ def write_tables(comparison: Comparison, folder: Path) -> None:
 
 def _markdown(comparison: Comparison) -> str:
     metrics = shown_metrics(comparison)
-    rows = [["method", *map(heading, metrics)], ["---"] * (len(metrics) + 1)]
+    rows = [["method", *(markdown_text(heading(metric)) for metric in metrics)], ["---"] * (len(metrics) + 1)]
     for method in comparison.methods:
-        cells = [re.sub(r"([\\`*_\[\]<>|&])", r"\\\1", printable(method))]
+        cells = [markdown_text(method) + (" †" if failed_runs(comparison, method) else "")]
         for metric in metrics:
             cell = format_estimate(comparison.estimate(method, metric), metric)
             difference = comparison.difference(method, metric)
@@ -85,4 +94,5 @@ def _markdown(comparison: Comparison) -> str:
                 cell += f" ({format_estimate(difference, metric, signed=True)})"
             cells.append(cell)
         rows.append(cells)
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    notes = "\n† Some of its runs failed, and are left out.\n" if comparison.failures else ""
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows) + notes
