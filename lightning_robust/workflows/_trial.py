@@ -208,6 +208,11 @@ class _SaveToResume(Checkpoint):
         if self._path is not None:
             checkpoint["seconds"] = self.seconds
 
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        # After an error, unlike an interruption, the code may be changed, and must not go on from the old code's work.
+        if self._path is not None and isinstance(exception, Exception):
+            self._path.unlink(missing_ok=True)
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_due = trainer.received_sigterm or time.perf_counter() - self._saved_at >= _SECONDS_BETWEEN_SAVES
         if self._path is not None and is_due and not trainer.fit_loop.done:

@@ -31,7 +31,11 @@ def trial(folder, *callbacks):
 
 
 def crash(trainer):
-    raise RuntimeError("power cut")
+    raise RuntimeError("a bug")
+
+
+def interrupt(trainer):
+    raise SystemExit(3)
 
 
 def test_a_finished_trial_gives_its_module_back_without_training():
@@ -53,8 +57,11 @@ def test_a_ready_made_module_is_trained_in_place_and_no_folder_keeps_nothing():
 
 def test_an_interrupted_fit_goes_on_from_its_last_epoch_to_the_same_weights(monkeypatch):
     monkeypatch.setattr(_trial, "_SECONDS_BETWEEN_SAVES", 0)
-    with pytest.raises(RuntimeError, match="power cut"):
+    with pytest.raises(RuntimeError, match="a bug"):
         trial("a", Epochs(crash)).fit()
+    with pytest.raises(SystemExit):
+        trial("a", after_error := Epochs(interrupt)).fit()
+    assert after_error.seen == [0, 1, 2]
     resumed = trial("a", epochs := Epochs()).fit()
     assert epochs.seen == [2, 3]
     assert flat_weights(resumed).equal(flat_weights(trial(None).fit()))
