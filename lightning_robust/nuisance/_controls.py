@@ -17,6 +17,8 @@ from lightning_robust.nuisance._domains import labelled_rows
 from lightning_robust.nuisance._moments import class_means
 from lightning_robust.nuisance._reading import Reading
 
+_COLUMNS_AT_ONCE = 4096
+
 
 def isotropic_control(matched: Covariance) -> IsotropicCovariance:
     """The trace of `matched`, spread evenly over all directions."""
@@ -61,16 +63,37 @@ def signal_control(
     found = class_means(labelled_rows(Reading(data=data, encode=encode), data))
     if len(found) < 2:
         raise ValueError("The signal control needs samples of at least two classes. Give it labelled training data.")
-    means = torch.stack([mean for mean, _ in found.values()])
-    if means.shape[1] % size if per_position else means.shape[1] != size:
+    means = [mean for mean, _ in found.values()]
+    if len(means[0]) % size if per_position else len(means[0]) != size:
         raise ValueError(
-            f"The covariance is over {size} values, but a sample has {means.shape[1]}. Give the data it describes."
+            f"The covariance is over {size} values, but a sample has {len(means[0])}. Give the data it describes."
         )
-    _, lengths, directions = torch.linalg.svd((means - means.mean(0)).view(-1, size), full_matrices=False)
+    if len(means[0]) == size > _COLUMNS_AT_ONCE:
+        lengths, directions = _wide_principal_axes(means, rank)
+    else:
+        _, lengths, directions = torch.linalg.svd(_centred(means, slice(None)).view(-1, size), full_matrices=False)
     spanned = int((lengths.square() > NEGLIGIBLE * lengths[0] ** 2).sum())
     if not spanned:
         raise ValueError("All classes have the same mean, so the signal control has no direction. Leave it out.")
     return _spread(matched.trace(), directions[: min(rank, spanned)].T)
+
+
+def _wide_principal_axes(means: list[Tensor], rank: int) -> tuple[Tensor, Tensor]:
+    """The singular values and leading directions of the centred `means`, without the copies that an SVD makes."""
+    columns = [slice(start, start + _COLUMNS_AT_ONCE) for start in range(0, len(means[0]), _COLUMNS_AT_ONCE)]
+    gram = torch.zeros(len(means), len(means), dtype=torch.float64)
+    for chosen in columns:
+        part = _centred(means, chosen).double()
+        gram.addmm_(part, part.T)
+    squares, mixes = torch.linalg.eigh(gram)
+    leading = mixes.flip(1)[:, :rank].T
+    directions = torch.cat([(leading @ _centred(means, chosen).double()).float() for chosen in columns], 1)
+    return squares.flip(0).clamp(min=0).sqrt(), directions / directions.norm(dim=1, keepdim=True)
+
+
+def _centred(means: list[Tensor], columns: slice) -> Tensor:
+    rows = torch.stack([mean[columns] for mean in means])
+    return rows.sub_(rows.mean(0))
 
 
 def _dimension(matched: Covariance) -> int:

@@ -49,9 +49,13 @@ class DomainEstimator(LowRankEstimator):
         second = class_means(labelled_rows(reading, reading.shifted))
         if not (shared := [label for label in second if label in first]):
             raise ValueError("The two domains have no class in common. Give both samples of the same classes.")
+        # In place, so that the first domain's means make room for the sketch.
+        for label in shared:
+            check_same_size(len(first[label][0]), len(second[label][0]))
+            second[label][0].sub_(first.pop(label)[0])
         # The means are already those of all ranks, so they count once.
         if rank() == 0:
-            yield from (_less(second[label][0][None], first[label][0][None]) for label in shared)
+            yield from (second.pop(label)[0][None] for label in shared)
 
 
 class SubspaceEstimator(DomainEstimator):

@@ -10,6 +10,7 @@ from lightning_robust.nuisance._covariance import NEGLIGIBLE, LowRankCovariance
 from lightning_robust.nuisance._spectrum import suggest_rank
 
 _NARROWEST = 128
+_CLASSES_PER_MESSAGE = 16
 
 
 class SecondMoment:
@@ -29,7 +30,7 @@ class SecondMoment:
     def add(self, differences: Tensor) -> None:
         """Take in rows ``(n, d)``."""
         self.count += len(differences)
-        self.energy += float(torch.linalg.vector_norm(differences, dim=1).double().square().sum())
+        self.energy += float(torch.linalg.vector_norm(differences, dim=1).cpu().double().square().sum())
         # Non-finite rows are refused in `finish`, where all ranks fail together.
         if self.energy < torch.inf:
             self._append(differences)
@@ -98,15 +99,19 @@ class SecondMoment:
 
 def class_means(batches: Iterable[tuple[Tensor, Tensor]]) -> dict[int, tuple[Tensor, int]]:
     """The mean row and the count of each class present on any rank, from batches of rows and labels."""
-    local: dict[int, tuple[Tensor, int]] = {}
+    totals: dict[int, tuple[Tensor, int]] = {}
     for rows, labels in batches:
         classes, which, counts = labels.unique(return_inverse=True, return_counts=True)
         sums = rows.new_zeros(len(classes), rows.shape[1]).index_add_(0, which.to(rows.device), rows).cpu()
-        _add_sums(local, zip(classes.tolist(), zip(sums, counts.tolist(), strict=True), strict=True))
-    totals: dict[int, tuple[Tensor, int]] = {}
-    for part in gather_objects(local):
-        _add_sums(totals, part.items())
-    return {label: (total / count, count) for label, (total, count) in sorted(totals.items())}
+        _add_sums(totals, zip(classes.tolist(), zip(sums, counts.tolist(), strict=True), strict=True))
+    present = sorted(set().union(*gather_objects(set(totals))))
+    if world_size() > 1:
+        # A few classes at a time, or each rank would hold the sums of all the others.
+        for start in range(0, len(present), _CLASSES_PER_MESSAGE):
+            chosen = present[start : start + _CLASSES_PER_MESSAGE]
+            for part in gather_objects([(label, totals.pop(label)) for label in chosen if label in totals]):
+                _add_sums(totals, part)
+    return {label: (totals[label][0].div_(totals[label][1]), totals[label][1]) for label in present}
 
 
 def check_differences(count: int, energy: float) -> None:
@@ -128,9 +133,9 @@ def check_same_size(first: int, second: int) -> None:
 
 def _add_sums(totals: dict[int, tuple[Tensor, int]], parts: Iterable[tuple[int, tuple[Tensor, int]]]) -> None:
     for label, (total, count) in parts:
-        before, seen = totals.get(label, (torch.zeros_like(total), 0))
+        before, seen = totals.get(label) or (torch.zeros_like(total), 0)
         check_same_size(len(before), len(total))
-        totals[label] = before + total, seen + count
+        totals[label] = before.add_(total), seen + count
 
 
 def _from_rank(sender: int, rows: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from lightning_robust.nuisance import (
     SequenceEstimator,
     SubspaceEstimator,
     eigengap,
+    signal_control,
 )
 from lightning_robust.nuisance._moments import SecondMoment
 from tests.matching.oracles import batches, dense, overlap, planted
@@ -225,3 +226,12 @@ def test_two_ranks_agree_with_each_other_and_with_one_process():
     first, second = run_on_ranks(estimate_on_a_rank)
     assert_close(first, second, rtol=0, atol=0)
     assert_close(first, [dense(found, SIZE) for found in estimate_from_share(0, 1)], rtol=1e-3, atol=1e-3)
+
+
+def test_the_signal_control_of_large_samples_is_that_of_an_svd():
+    means = torch.randn(6, 5000, generator=torch.Generator().manual_seed(0)) * torch.arange(1.0, 7)[:, None] + 3
+    axes = torch.linalg.svd((means - means.mean(0)).double(), full_matrices=False).Vh.float()
+    for rank, kept in ((2, 2), (9, 5)):
+        control = signal_control(LowRankCovariance(torch.eye(5000, rank)), [(means, torch.arange(6))])
+        overlap = axes[:kept] @ control.factor / (rank / kept) ** 0.5
+        torch.testing.assert_close(overlap.abs(), torch.eye(kept), atol=1e-4, rtol=0)
