@@ -22,7 +22,7 @@ def refuse_unequal_ranks(
     def read() -> tuple[list[Any], torch.Tensor]:
         Randomness((0,)).seed_everything(device)
         batch = unpack(records.read(spread))
-        rows = batch.inputs.reshape(len(spread), -1).double().nan_to_num(0, 0, 0).cpu()
+        rows = batch.inputs.reshape(len(spread), -1).cpu().double().nan_to_num(0, 0, 0)
         return batch.target.tolist(), rows @ torch.linspace(1, 2, rows.shape[1], dtype=rows.dtype)
 
     labels, digest = read()

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -65,7 +66,7 @@ class ClippedSum:
         weights = list(self.parameters.values())
         if any(weight.is_complex() for weight in weights):
             raise ValueError("Complex parameters cannot be clipped here. Store them as pairs of real numbers.")
-        self._dtype = torch.float64 if any(weight.dtype == torch.float64 for weight in weights) else torch.float32
+        self.dtype = torch.float64 if any(weight.dtype == torch.float64 for weight in weights) else torch.float32
         self.device = weights[0].device
         self._sensitivities: list[Tensor | float] = []
 
@@ -79,11 +80,14 @@ class ClippedSum:
         mine, theirs = ([total.clipping, *total.parameters.values()] for total in (self, other))
         return len(mine) == len(theirs) and all(map(operator.is_, mine, theirs))
 
+    @property
+    def size(self) -> int:
+        return sum(weight.numel() for weight in self.parameters.values())
+
     @cached_property
     def flat(self) -> Tensor:
         """All parameters' sums end to end, then one spare entry, so that a count can share their all-reduce."""
-        size = sum(weight.numel() for weight in self.parameters.values())
-        return torch.zeros(size + 1, dtype=self._dtype, device=self.device)
+        return torch.zeros(self.size + 1, dtype=self.dtype, device=self.device)
 
     @cached_property
     def _totals(self) -> dict[str, Tensor]:
@@ -124,7 +128,7 @@ class ClippedSum:
             forms = forms or {}
             if general:
                 rows = gradients_alone(self.model, self.criterion, general, inputs, target)
-                forms.update({name: Dense(values.to(self._dtype)) for name, values in rows.items()})
+                forms.update({name: Dense(values.to(self.dtype)) for name, values in rows.items()})
         with torch.no_grad(), _full_precision(self.device):
             squares = [form.squared_norms() for form in forms.values()] or [self.flat.new_zeros(len(inputs))]
             norms = torch.stack(squares).sum(0).sqrt()
@@ -141,11 +145,11 @@ class ClippedSum:
         parameters = {name: weight for name, weight in self.parameters.items() if name not in plan.general}
         if not parameters:
             return {}
-        with Trace(parameters, len(inputs), self._dtype) as trace:
+        with Trace(parameters, len(inputs), self.dtype) as trace:
             logits = self.model(inputs.clone() if plan.edits_inputs else inputs)
         if not trace.unsound and trace.layout == plan.layout and logits.shape[:1] == inputs.shape[:1]:
             with _full_precision(self.device):
-                losses = losses_alone(self.criterion, logits.to(self._dtype), target)
+                losses = losses_alone(self.criterion, logits.to(self.dtype), target)
                 trace.backward(losses, torch.ones_like(losses))
             if not trace.unsound:
                 return trace.forms
@@ -157,13 +161,22 @@ def _full_precision(device: torch.device) -> Iterator[None]:
     """Norms must describe the very sums they bound, so neither may use autocast, TF32 or bf16 products."""
     with ExitStack() as stack:
         stack.enter_context(torch.autocast(device.type, enabled=False))
-        if device.type == "cuda":
-            cudnn = torch.backends.cudnn
-            kept = {"enabled": cudnn.enabled, "benchmark": cudnn.benchmark, "deterministic": cudnn.deterministic}
-            stack.enter_context(cudnn.flags(**kept, allow_tf32=False))
-        # Reading the setting fails if the program has chosen precisions per backend.
+        # The older switch must stay in step with the newer ones. It cannot be read once a program has set those.
         with suppress(RuntimeError):
             if (precision := torch.get_float32_matmul_precision()) != "highest":
                 stack.callback(torch.set_float32_matmul_precision, precision)
                 torch.set_float32_matmul_precision("highest")
+        library: Any = torch.backends.cudnn if device.type == "cuda" else torch.backends.mkldnn
+        matmul = torch.backends.cuda.matmul if device.type == "cuda" else library.matmul
+        for operation in (matmul, library.conv, library.rnn):
+            if (precision := operation.fp32_precision) not in ("ieee", "none"):
+                stack.callback(_restore_precision, operation, precision)
+                operation.fp32_precision = "ieee"
         yield
+
+
+def _restore_precision(operation: Any, precision: str) -> None:
+    # An operation that only inherited its setting must go on following its backend's.
+    operation.fp32_precision = "none"
+    if operation.fp32_precision != precision:
+        operation.fp32_precision = precision

@@ -8,6 +8,8 @@ import math
 import random
 import ssl
 import warnings
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +19,9 @@ from torch import Tensor
 from lightning_robust._checks import whole_number
 from lightning_robust._passes import seed_generators
 
+# Blocks stay in a CPU's cache, which makes them several times quicker to fill than one long buffer.
 _BLOCK = 2**17
+_THREADS = 4
 # Where the Mersenne Twister's words lie in the state of torch's CPU generator. A test pins this.
 _TWISTER_BYTES, _TWISTER_START, _TWISTER_WORDS = 5056, 24, 624
 
@@ -45,20 +49,10 @@ class Randomness:
         return (self.words(count).double().abs_() + 0.5) / 2.0**63
 
     def add_noise(self, values: Tensor, deviation: Tensor | float) -> None:
-        """Add Gaussian noise to a flat fp32 or fp64 tensor, in place, by the Box–Muller transform."""
-        word = torch.int64 if values.dtype == torch.float64 else torch.int32
-        step = 2.0 ** (1 - 8 * word.itemsize)
-        # The smallest word would end the tails at 6.7 σ. A fraction of a step changes nothing but the small words.
-        fraction = step * float(self.at().uniform(1))
-        # Blocks stay in a CPU's cache; an accelerator prefers few, large calls.
-        for index, block in enumerate(values.split(_BLOCK if values.device.type == "cpu" else 128 * _BLOCK)):
-            half = (len(block) + 1) // 2
-            words = self.at(index).words(2 * half, word).to(values.device, values.dtype, non_blocking=True)
-            radius, angle = words.mul_(step).chunk(2)
-            radius.abs_().add_(fraction).log_().mul_(-2 * deviation**2).sqrt_()
-            angle.mul_(math.pi)
-            block[:half].addcmul_(radius, angle.cos())
-            block[half:].addcmul_(radius[: len(block) - half], angle.sin_()[: len(block) - half])
+        """Add Gaussian noise to a flat fp32 or fp64 tensor, in place."""
+        blocks, word = values.split(_BLOCK), _word_for(values.dtype)
+        words = (self.at(index).words(_even(len(block)), word) for index, block in enumerate(blocks))
+        _add_gaussian(zip(blocks, words, strict=True), deviation, self)
 
     def poisson_sample(self, size: int, rate: float) -> Tensor:
         """Sorted indices below `size`, each present independently with probability `rate`."""
@@ -90,6 +84,54 @@ class Randomness:
         words = self.at(1).words(16, torch.int32).numpy().view(np.uint32)
         np.random.seed(words[:8])
         random.seed(words[8:].tobytes())
+
+
+class NoiseDrawnAhead:
+    """The noise for one flat tensor. Other threads draw its bits, so that an accelerator need not wait for them."""
+
+    def __init__(self, randomness: Randomness, size: int, dtype: torch.dtype) -> None:
+        self._randomness = randomness
+        self._words = torch.empty(_even(size), dtype=_word_for(dtype), device="cpu")
+        blocks = self._words.split(_BLOCK)
+
+        def fill(first: int) -> None:
+            for index in range(first, len(blocks), _THREADS):
+                blocks[index].copy_(randomness.at(index).words(len(blocks[index]), blocks[index].dtype))
+
+        pool = ThreadPoolExecutor(_THREADS)
+        self._filling = [pool.submit(fill, first) for first in range(min(_THREADS, len(blocks)))]
+        pool.shutdown(wait=False)
+
+    def add_noise(self, values: Tensor, deviation: Tensor | float) -> None:
+        """As `Randomness.add_noise`, but only once."""
+        for thread in self._filling:
+            thread.result()
+        # An accelerator prefers few, large calls.
+        blocks = zip(values.split(128 * _BLOCK), self._words.split(128 * _BLOCK), strict=True)
+        del self._words
+        _add_gaussian(blocks, deviation, self._randomness)
+
+
+def _add_gaussian(blocks: Iterable[tuple[Tensor, Tensor]], deviation: Tensor | float, randomness: Randomness) -> None:
+    """The Box–Muller transform, on blocks of values that each come with an even number of random words."""
+    offset = float(randomness.at().uniform(1))
+    for block, words in blocks:
+        step, half = 2.0 ** (1 - 8 * words.dtype.itemsize), len(words) // 2
+        # A blocking copy: `words` may be freed while a non-blocking one still reads it.
+        radius, angle = words.to(block.device).to(block.dtype).mul_(step).chunk(2)
+        # The smallest word would end the tails at 6.7 σ. A fraction of a step changes nothing but the small words.
+        radius.abs_().add_(step * offset).log_().mul_(-2 * deviation**2).sqrt_()
+        angle.mul_(math.pi)
+        block[:half].addcmul_(radius, angle.cos())
+        block[half:].addcmul_(radius[: len(block) - half], angle.sin_()[: len(block) - half])
+
+
+def _word_for(dtype: torch.dtype) -> torch.dtype:
+    return torch.int64 if dtype == torch.float64 else torch.int32
+
+
+def _even(count: int) -> int:
+    return count + count % 2
 
 
 def run_randomness(insecure_seed: int | None) -> Randomness:

@@ -17,7 +17,7 @@ from lightning_robust.privacy._clipping import BoundedAdaptiveClipping, Clipping
 from lightning_robust.privacy._gradients import ClippedSum
 from lightning_robust.privacy._ledger import Ledger, Mechanism
 from lightning_robust.privacy._plan import Planner
-from lightning_robust.privacy._randomness import Randomness, run_randomness
+from lightning_robust.privacy._randomness import NoiseDrawnAhead, Randomness, run_randomness
 from lightning_robust.privacy._sampling import PoissonLoader, Unpack
 from lightning_robust.privacy._statement import declare, privacy_statement
 
@@ -76,6 +76,7 @@ class PrivateStep:
         self._unpack, self._planner = unpack, Planner()
         self._sum: ClippedSum | None = None
         self._parts: set[int] = set()
+        self._noise: NoiseDrawnAhead | None = None
         total = self._new_sum()
         if not isinstance(loader, PoissonLoader):
             rate = None if sample_rate is None else number("sample_rate", sample_rate, above=0, at_most=1)
@@ -126,6 +127,9 @@ class PrivateStep:
         total = self._new_sum()
         if self._sum is None:
             self._sum = total
+            # A CPU's cores are busy with the passes, and it has no upload to wait for.
+            if total.device.type != "cpu" and self._loader.sampler.rank == 0:
+                self._noise = NoiseDrawnAhead(self._noise_stream.at(1), total.size, total.dtype)
         elif not total.continues(self._sum):
             raise ValueError(
                 "The trainable parameters or the clipping rule changed between the batches of one private step. "
@@ -144,18 +148,19 @@ class PrivateStep:
         """Count the step, set ``.grad`` to the noisy mean and move an adaptive bound. Nothing else leaves a step."""
         if (total := self._sum) is None:
             raise ValueError("There is nothing to release. Call `add(batch)` first, also for a batch without rows.")
+        randomness = self._noise_stream
+        gradient_noise = self._noise or randomness.at(1)
         self.discard()
         sampler, clipping = self._loader.sampler, total.clipping
         noise = number("noise_multiplier", self.noise_multiplier, at_least=0)
         gradient, count = total.flat[:-1], total.flat[-1:]
-        randomness = self._randomness.at(1, self.ledger.steps)
         self.ledger.record(Mechanism(sampler.sample_rate, noise, sampler.records, randomness.key is None))
         # One rank adds all the noise, so that the sum has as much as on a single process.
         if sampler.rank == 0 and noise:
             if isinstance(clipping, BoundedAdaptiveClipping):
                 noise, count_noise = clipping.split_noise(noise)
                 randomness.at(0).add_noise(count, count_noise)
-            randomness.at(1).add_noise(gradient, noise * total.sensitivity)
+            gradient_noise.add_noise(gradient, noise * total.sensitivity)
         if sampler.ranks > 1:
             dist.all_reduce(total.flat)
         # The expected size of the batch: the size that was drawn is secret.
@@ -168,7 +173,7 @@ class PrivateStep:
 
     def discard(self) -> None:
         """Drop what was added since the last release."""
-        self._sum, self._parts = None, set()
+        self._sum, self._noise, self._parts = None, None, set()
 
     def state_dict(self) -> dict[str, Tensor]:
         """The ledger and the clip bound. Save this with the weights, or their ε is lost."""
@@ -181,6 +186,10 @@ class PrivateStep:
     @property
     def _randomness(self) -> Randomness:
         return self._loader.randomness
+
+    @property
+    def _noise_stream(self) -> Randomness:
+        return self._randomness.at(1, self.ledger.steps)
 
     def _state(self) -> nn.Module:
         return nn.ModuleDict({"ledger": self.ledger, "clipping": self.clipping})

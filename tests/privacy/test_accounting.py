@@ -10,7 +10,7 @@ from scipy import integrate, optimize, stats
 from lightning_robust.privacy import calibrate_noise, compute_epsilon, search_epsilon
 from lightning_robust.privacy._accounting import default_delta, spent
 from lightning_robust.privacy._numerical import _mean_loss
-from lightning_robust.privacy._randomness import Randomness
+from lightning_robust.privacy._randomness import NoiseDrawnAhead, Randomness
 from lightning_robust.privacy._renyi import Phase, renyi_curve
 from lightning_robust.privacy._search import RunCount
 
@@ -178,9 +178,10 @@ def test_the_number_of_runs_follows_its_law(distribution, law):
 
 @pytest.mark.parametrize("randomness", SECRET_AND_SEEDED)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_noise_is_normal_and_independent(randomness, dtype):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_noise_is_normal_and_independent(randomness, dtype, ahead):
     values = torch.ones(2**18 + 1, dtype=dtype)
-    randomness.add_noise(values, 3.0)
+    (NoiseDrawnAhead(randomness, len(values), dtype) if ahead else randomness).add_noise(values, 3.0)
     normal = (values.double() - 1) / 3
     assert stats.kstest(normal, "norm").pvalue > 1e-8
     assert normal.std().item() == pytest.approx(1, abs=0.01)

@@ -237,6 +237,7 @@ def test_a_large_batch_is_taken_in_parts_unless_a_limit_is_given():
     inputs, target = torch.randn(1500, 4), torch.arange(1500) % 4
     model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
     parts, whole = (_gradients.ClippedSum(model, ConstantClipping()) for _ in range(2))
+    whole.plan(inputs, target)
     assert_close(parts.add(inputs, target), whole.add(inputs, target, at_a_time=2000))
     assert_close(parts.flat, whole.flat, rtol=1e-4, atol=1e-4)
     assert sizes[-3:] == [1024, 476, 1500]

@@ -87,6 +87,8 @@ def test_what_couples_records_is_refused_before_the_first_step():
 
 def on_ranks(ranks):
     model = network()
+    if ranks > 1:
+        torch.distributed.init_process_group("gloo")
     if ranks > 1 and torch.distributed.get_rank():
         nn.init.zeros_(next(model.parameters()))
     step = PrivateStep(model, numbered(64, 16 // ranks), noise_multiplier=1.0, insecure_seed=0)
@@ -130,3 +132,29 @@ def test_a_plan_refuses_a_network_that_the_fit_would():
     trainer.validate(module, numbered(), verbose=False)
     with pytest.raises(ValueError, match="couples records"):
         module.plan(trainer, numbered())
+
+
+@pytest.mark.parametrize("owner", ["all", "matmul", "older switch"])
+def test_clipping_is_in_full_precision_whatever_the_program_has_set(owner):
+    class Recording(ConstantClipping):
+        def weights(self, norms):
+            during.add(matmul.fp32_precision)
+            return super().weights(norms)
+
+    during, matmul = set(), torch.backends.mkldnn.matmul
+    setting = torch.backends if owner == "all" else matmul
+    try:
+        if owner == "older switch":
+            torch.set_float32_matmul_precision("medium")
+        else:
+            setting.fp32_precision = "bf16"
+        train(PrivateStep(network(), numbered(8, 8), noise_multiplier=1.0, clipping=Recording()))
+        assert (during, matmul.fp32_precision) == ({"ieee"}, "bf16")
+        if owner == "older switch":
+            assert torch.get_float32_matmul_precision() == "medium"
+        setting.fp32_precision = "none"
+        assert matmul.fp32_precision == "none"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        for each in (torch.backends, matmul, torch.backends.cuda.matmul):
+            each.fp32_precision = "none"
