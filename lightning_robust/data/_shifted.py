@@ -151,7 +151,12 @@ class ShiftedDataModule(SourceDataModule):
         first, second = self.train_set, self.shifted_train_set
         domains = torch.cat([torch.zeros_like(first.targets), torch.ones_like(second.targets)])
         joined = _Joined(first, second, repeats_records=isinstance(second.inputs, _Shifted))
-        self.train_set = Split(joined, torch.cat([first.targets, second.targets]), domains)
+        units = None
+        if first.units is not None or second.units is not None:
+            # Private training states units that repeat. The two domains number theirs separately.
+            ids = [torch.arange(len(part)) if part.units is None else part.units for part in (first, second)]
+            units = 2 * torch.cat(ids) + domains
+        self.train_set = Split(joined, torch.cat([first.targets, second.targets]), domains, units)
         self._before_eval_transform = self.train_set
         self.group_names, self.group_attributes = ["clean", "shifted"], None
         self._declare_facts()

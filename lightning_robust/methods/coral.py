@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lightning_robust._lightning import through_transfer_hooks
 from lightning_robust._passes import frozen_statistics
-from lightning_robust.batch import Batch, unpack_inputs
+from lightning_robust.batch import Batch
 from lightning_robust.evaluation import LoaderView
 from lightning_robust.facts import DataFacts
 from lightning_robust.methods.base import RobustModule
@@ -60,8 +60,7 @@ class CORAL(RobustModule):
     def _shifted_inputs(self, view: LoaderView, size: int, count: int) -> Tensor:
         # Drawn from the step's own random stream, so that a resumed run sees the same samples.
         batch = through_transfer_hooks(self, view.collate(torch.randint(size, (count,))))
-        is_overridden = type(self).unpack_batch is not RobustModule.unpack_batch
-        inputs = self.unpack_batch(batch).inputs if is_overridden else unpack_inputs(batch)
+        inputs = self.unpack_inputs(batch)
         return inputs.to(self.dtype) if inputs.is_floating_point() else inputs
 
 

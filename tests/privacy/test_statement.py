@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Subset
 
 from lightning_robust import DPSGD
-from lightning_robust.data import SourceDataModule
+from lightning_robust.data import ShiftedDataModule, SourceDataModule
 from lightning_robust.data.sources import Split, Table
 from lightning_robust.privacy import PrivateStep
 from tests.privacy.fits import fit, numbered, private
@@ -90,3 +90,11 @@ def test_an_older_or_foreign_file_is_kept(text):
     Path("privacy_statement.json").write_text(text)
     fit(private())
     assert Path("privacy_statement-v1.json").read_text() == text
+
+
+def test_units_are_known_through_two_joined_domains():
+    for name in ("here", "there"):
+        Path(f"{name}.csv").write_text("x,who,y\n" + "".join(f"{row},{row // 3},{row // 3 % 2}\n" for row in range(60)))
+    here, there = (Table(f"{name}.csv", target="y", unit="who") for name in ("here", "there"))
+    with pytest.warns(UserWarning, match="same unit.*k is up to 3"):
+        fit(private("linear"), ShiftedDataModule(here, shifted_source=there, train_on_shifted=True))
