@@ -29,9 +29,10 @@ def drawable(*names: str) -> tuple[list[str], dict[str, Any]]:
 def _family_with(letter: str) -> str | None:
     from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 
+    regular = (400, "normal", "normal")
+    names = {font.name for font in fontManager.ttflist if (font.weight, font.style, font.stretch) == regular}
     # The "Last Resort" font has every letter, as a box.
-    regular = {font.name for font in fontManager.ttflist if font.weight == 400 and "Last Resort" not in font.name}
-    for family in ["DejaVu Sans", *sorted(regular)]:
+    for family in ["DejaVu Sans", *sorted(name for name in names if "Last Resort" not in name)]:
         if get_font(findfont(FontProperties(family=[family]))).get_char_index(ord(letter)):
             return family
     return None

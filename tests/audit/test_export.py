@@ -145,3 +145,35 @@ def test_a_users_file_is_not_overwritten_and_a_missing_extra_is_named(monkeypatc
     monkeypatch.setattr(_graphs, "find_spec", lambda name: None if name == "onnxscript" else SimpleNamespace())
     with pytest.raises(ImportError, match=r"needs onnxscript.*pip install"):
         export(network(), "out", input_shape=(16,))
+
+
+class Remembering(ERM):
+    """Has a `forward` of its own, so that the whole module is exported, and keeps a sample as a queue would."""
+
+    def __init__(self):
+        super().__init__(RowReader([0.0, 1.0, 2.0]))
+        self.register_buffer("queue", torch.full((8,), 1234.5))
+        self.register_buffer("temperature", torch.tensor(2.0))
+        self.bank = torch.nn.Parameter(torch.full((8,), 1234.5))
+
+    def forward(self, inputs):
+        return self.model(inputs) / self.temperature
+
+
+def test_an_export_leaves_out_what_only_training_uses():
+    module, images = Remembering(), torch.rand(3, 1, 4, 4)
+    files = export(module, "out", input_shape=(1, 4, 4), onnx=False)
+    assert torch.equal(torch.export.load(files["model.pt2"]).module()(images), module(images))
+    assert not any(module.queue.numpy().tobytes() in path.read_bytes() for path in files.values())
+    assert module.queue[0] == module.bank[0] == 1234.5
+
+
+def test_an_export_does_not_grow_with_the_number_of_records():
+    sizes = []
+    for rows in (100, 5000):
+        pd.DataFrame({"x": np.arange(rows) / rows, "y": np.arange(rows) % 2}).to_csv("rows.csv", index=False)
+        quiet_trainer(max_steps=1, limit_val_batches=0).fit(
+            module := ERM(), SourceDataModule(Table("rows.csv", target="y"))
+        )
+        sizes.append(sum(path.stat().st_size for path in export(module, "out", onnx=False).values()))
+    assert sizes[1] - sizes[0] < 100

@@ -55,6 +55,7 @@ def save_program(module: nn.Module, example: Tensor, path: Path) -> Callable[[Te
         program = torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
         # The example may be a real sample, and the file would keep it.
         program.example_inputs = (torch.zeros_like(example),), {}
+        _blank_unused_state(program)
         torch.export.save(program, path)
         return torch.export.load(path).module()
 
@@ -68,6 +69,16 @@ def largest_error(exported: Callable[[Tensor], Tensor], batches: Sequence[Tensor
             return torch.inf
         errors.append(((logits - wanted).abs().max() / wanted.abs().max().clamp_min(1e-6)).nan_to_num(torch.inf))
     return float(max(errors))
+
+
+def _blank_unused_state(program: torch.export.ExportedProgram) -> None:
+    """A program keeps all of a module's tensors, and those that only training uses may hold records' features."""
+    used = {node.name for node in program.graph.nodes if node.users}
+    for spec in program.graph_signature.input_specs:
+        for store in (program.state_dict, program.constants):
+            if spec.arg.name not in used and isinstance(value := store.get(spec.target or ""), Tensor):
+                blank = torch.zeros_like(value)
+                store[spec.target or ""] = nn.Parameter(blank, False) if isinstance(value, nn.Parameter) else blank
 
 
 @contextmanager
