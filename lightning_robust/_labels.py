@@ -8,7 +8,24 @@ from torch import Tensor
 
 def hard_labels(target: Tensor) -> Tensor:
     """Class indices ``(B,)``. A soft label counts as its likeliest class."""
-    return target if target.ndim == 1 else target.argmax(1)
+    if target.ndim == 1:
+        return target
+    if target.device.type == "cpu":  # Elsewhere the check waits for the device, and is left to the task.
+        check_soft_labels(target)
+    return target.argmax(1)
+
+
+def check_soft_labels(target: Tensor) -> None:
+    """Refuse rows that are not probabilities of classes, as MixUp's and smoothed labels are."""
+    rows = target.detach().float()
+    # The margin is for labels that were cast to half precision.
+    is_right = (rows >= -1e-3).all(1) & ((rows.sum(1) - 1).abs() <= 0.02)
+    if not is_right.all():
+        kind = "multi-label" if ((rows == 0) | (rows == 1)).all() else "real-valued"
+        raise ValueError(
+            f"The targets look {kind}: a row of soft labels must be probabilities that sum to 1. The multiclass task "
+            "takes one class per sample. For other targets pass a `lightning_robust.tasks.Task` as `task=`."
+        )
 
 
 def predicted_labels(logits: Tensor) -> Tensor:

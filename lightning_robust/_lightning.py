@@ -11,8 +11,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import lightning
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from torch.optim.swa_utils import AveragedModel
 
@@ -136,6 +138,21 @@ def save_without_waiting_for_validation(trainer: Any) -> None:
         for saver in trainer.checkpoint_callbacks:
             if isinstance(saver, ModelCheckpoint) and saver.monitor is None and saver._save_on_train_epoch_end is None:
                 saver._save_on_train_epoch_end = True
+
+
+@_needed_for("`sync_batchnorm`")
+def replace_batch_norm_sync(trainer: Trainer, plugin: LayerSync) -> None:
+    """Have ``sync_batchnorm=True`` use `plugin`. A plugin of the user's own stays."""
+    strategy = trainer.strategy
+    if isinstance(strategy, DDPStrategy) and type(strategy._layer_sync) is TorchSyncBatchNorm:
+        strategy._layer_sync = plugin
+
+
+@_needed_for("Stochastic weight averaging")
+def averages_statistics_only(trainer: Any) -> bool:
+    """Whether this is the last epoch of SWA, which gathers BatchNorm's statistics and must leave the weights alone."""
+    is_averaging = any(isinstance(callback, StochasticWeightAveraging) for callback in trainer.callbacks)
+    return is_averaging and trainer.fit_loop._skip_backward
 
 
 @_needed_for("Weight averaging")

@@ -1,6 +1,7 @@
 """The one form of a batch that methods and callbacks work with."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,6 +11,8 @@ __all__ = ["Batch", "unpack_batch", "unpack_inputs"]
 _INPUT_KEYS = ("inputs", "input", "image", "images", "img", "pixel_values", "features", "x", "data")
 _TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 _GROUP_KEYS = ("group", "groups", "sensitive", "sensitive_features")
+# Fewer samples than this may well each be of another group.
+_FEWEST_INDICES = 8
 _REMEDY = (
     "Yield (inputs, target), (inputs, target, group) or a dict with the keys 'inputs', 'target' and "
     "'group', or override `unpack_batch` on the module."
@@ -25,7 +28,29 @@ class Batch(NamedTuple):
 
     def select(self, rows: Tensor | slice) -> "Batch":
         """The batch made of `rows` alone."""
-        return Batch(self.inputs[rows], self.target[rows], None if self.group is None else self.group[rows])
+        inputs = map_inputs(lambda values: values[rows], self.inputs)
+        return Batch(inputs, self.target[rows], None if self.group is None else self.group[rows])
+
+
+def map_inputs(function: Callable[[Tensor], Tensor], inputs: Any) -> Any:
+    """`function` of `inputs`, or of each tensor in a mapping or a sequence of them."""
+    if isinstance(inputs, Mapping):
+        return {key: map_inputs(function, value) for key, value in inputs.items()}
+    if type(inputs) in (list, tuple):
+        return type(inputs)(map_inputs(function, value) for value in inputs)
+    return function(inputs) if isinstance(inputs, Tensor) else inputs
+
+
+def without_sample_index(groups: Tensor | None) -> Tensor | None:
+    """The `groups` of a whole dataset, or None, with a warning, if nearly every sample has one to itself."""
+    if groups is None or len(groups) < _FEWEST_INDICES or len(groups.unique()) < 0.9 * len(groups):
+        return groups
+    warnings.warn(
+        "The third element of each batch differs for nearly every sample, so it is taken for a sample index and not "
+        "for a group. Leave it out of the batch; if these are groups, declare `num_groups` on a DataModule.",
+        stacklevel=2,
+    )
+    return None
 
 
 def unpack_batch(batch: Any) -> Batch:
@@ -71,10 +96,11 @@ def _first(batch: Mapping[str, Any], keys: tuple[str, ...]) -> Any:
 def _as_indices(kind: str, values: Any) -> Tensor:
     if not isinstance(values, Tensor):
         raise ValueError(f"The batch's {kind} are a {type(values).__name__}, not integer tensors. {_REMEDY}")
+    remedy = "Give one integer per sample" + (", or pass another `task=`." if kind == "labels" else ".")
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     if values.ndim != 1:
-        raise ValueError(f"The batch's {kind} have shape {tuple(values.shape)}. Give one integer per sample.")
+        raise ValueError(f"The batch's {kind} have shape {tuple(values.shape)}. {remedy}")
     if values.is_floating_point() and not values.eq(values.round()).all():
-        raise ValueError(f"The batch's {kind} are not whole numbers. Give one integer per sample.")
+        raise ValueError(f"The batch's {kind} are not whole numbers. {remedy}")
     return values.long()

@@ -15,6 +15,9 @@ __all__ = ["CosineDecay", "ProgressSchedule", "StepDecay"]
 class ProgressSchedule(LRScheduler):
     """Scales the learning rate by ``factor(progress)``. A method sets its length and steps it every step.
 
+    As with torch's ``CosineAnnealingLR``, a rate that is changed from outside, or a new parameter group, goes on
+    from its own value along the same curve.
+
     Args:
         optimizer: The optimizer to steer.
         warmup: The fraction of training over which the rate rises linearly.
@@ -32,18 +35,37 @@ class ProgressSchedule(LRScheduler):
 
     def set_total_steps(self, total_steps: int) -> None:
         """Set the length of training, and the current rate to match."""
+        self._follow_optimizer()
         self.total_steps = total_steps
         self._last_lr = self.get_lr()
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             group["lr"] = rate
 
+    def step(self, epoch: int | None = None) -> None:
+        if epoch is None and self.last_epoch >= 0 and hasattr(self, "_last_lr"):
+            self._follow_optimizer()
+        super().step(epoch)
+
     def get_lr(self) -> list[Any]:
+        if not self.total_steps and self.last_epoch > 0:
+            raise ValueError(f"{type(self).__name__} needs the length of training: pass `total_steps`.")
+        rise, factor = self._multiples()
+        return [rate * rise * factor for rate in self.base_lrs]
+
+    def _multiples(self) -> tuple[float, float]:
         if not self.total_steps:
-            if self.last_epoch > 0:
-                raise ValueError(f"{type(self).__name__} needs the length of training: pass `total_steps`.")
-            return list(self.base_lrs)
+            return 1.0, 1.0
         rise = min(1.0, (self.last_epoch + 1) / max(1.0, self.warmup * self.total_steps))
-        return [rate * rise * self.factor(min(1.0, self.last_epoch / self.total_steps)) for rate in self.base_lrs]
+        return rise, self.factor(min(1.0, self.last_epoch / self.total_steps))
+
+    def _follow_optimizer(self) -> None:
+        """Go on from any rate that somebody else has set, and from that of any new group."""
+        multiple = math.prod(self._multiples()) or 1.0
+        known = dict(enumerate(zip(self._last_lr, self.base_lrs, strict=True)))
+        self.base_lrs = [
+            known[index][1] if index in known and group["lr"] == known[index][0] else group["lr"] / multiple
+            for index, group in enumerate(self.optimizer.param_groups)
+        ]
 
 
 class CosineDecay(ProgressSchedule):

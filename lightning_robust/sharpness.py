@@ -40,7 +40,7 @@ class PerturbedNetwork:
             steps = [torch.where(finite, step, 0.0) for step in steps]
         moved = [weight + step for weight, step in zip(weights, steps, strict=True)]
         if finite is not None and moved and moved[0].requires_grad:
-            moved[0].register_hook(lambda gradient: torch.where(finite, gradient, torch.nan))
+            moved[0].register_hook(lambda gradient: gradient * torch.where(finite, 1.0, torch.nan))
         self._weights = {f"model.{name}": weight for name, weight in zip(offsets, moved, strict=True)}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +69,8 @@ def weight_gradients(model: nn.Module, loss: Tensor, *, retain_graph: bool = Fal
             if "use_reentrant" in str(error):
                 raise ValueError(_CHECKPOINTING) from error
             raise
-    return {name: gradient for name, gradient in zip(weights, found, strict=True) if gradient is not None}
+    # A sparse embedding's gradient lists a row once for each use, so its norm needs the dense form.
+    return {name: gradient.to_dense() for name, gradient in zip(weights, found, strict=True) if gradient is not None}
 
 
 def perturb(model: nn.Module, loss: Tensor, rho: float, *, retain_graph: bool = False) -> PerturbedNetwork:

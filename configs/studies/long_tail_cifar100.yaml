@@ -8,6 +8,7 @@ data:
         source: {class_path: ImageFolder, init_args: {root: data/cifar100}}
         model: resnet18
         input_size: 96
+        preprocessing: resize
     imbalance_ratio: 100
     batch_size: 256
     eval_batch_size: 2000

@@ -144,7 +144,7 @@ class Attack:
         if not isinstance(inputs, Tensor) or not inputs.is_floating_point() or inputs.ndim < 2:
             got = f"{inputs.dtype} {tuple(inputs.shape)}" if isinstance(inputs, Tensor) else type(inputs).__name__
             raise TypeError(
-                f"An attack needs a batch of floating-point inputs, (batch, ...), but got {got}. "
+                f"An attack needs one tensor of floating-point inputs, (batch, ...), but got {got}. "
                 "Convert images to floats in [0, 1]."
             )
         if inputs.numel() == 0:

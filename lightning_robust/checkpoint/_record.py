@@ -22,6 +22,8 @@ class RunRecord:
         objects: The arguments that are Python objects, and so are not stored, with their types' names.
         run_seed: From which every random stream of the fit follows.
         adapted_by: Earlier methods that changed the network's layers, each as its class path and arguments.
+        left_out: The weights that the optimizer does not hold, because they have been frozen all along.
+        trains_all_heads: Whether every head of a network with several counts as the head, or only the last.
     """
 
     class_path: str = ""
@@ -31,6 +33,8 @@ class RunRecord:
     objects: dict[str, str] = field(default_factory=dict)
     run_seed: int = 0
     adapted_by: list[dict[str, Any]] = field(default_factory=list)
+    left_out: list[str] | None = None
+    trains_all_heads: bool = False
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:

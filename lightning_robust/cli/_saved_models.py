@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_robust._lightning import checkpoint_loader
 from lightning_robust.checkpoint import RECORD_KEY, read_checkpoint
+from lightning_robust.checkpoint._state import renamed_for, uncompiled_name
 from lightning_robust.cli._stored_settings import OTHER_WEIGHTS
 from lightning_robust.methods import ERM, RobustModule
 from lightning_robust.models import TimmClassifier
@@ -70,7 +71,9 @@ def _named_network(
 
     if name.endswith((".ckpt", ".pt", ".pth", ".safetensors")):
         raise ValueError(f"--model takes the name of a network. Pass {name} as --ckpt_path.")
-    module = ERM(name, pretrained=not (has_weights and name in BUILT_IN), model_options=dict(options or {}))
+    # Only the published weights are known to go with the published crop.
+    defaults = {} if name in BUILT_IN else {"preprocessing": "resize" if has_weights else "published"}
+    module = ERM(name, pretrained=not (has_weights and name in BUILT_IN), model_options={**defaults, **(options or {})})
     if data is None:
         raise ValueError(f"{name!r} is built to fit the data. Name a DataModule with --data.")
     data.prepare_data()
@@ -109,10 +112,10 @@ def _read_weights(path: str) -> Mapping[str, Any]:
 
 
 def _load_weights(network: nn.Module, state: Mapping[str, Tensor], path: str) -> None:
-    if isinstance(network, TimmClassifier) and not any(key.startswith("backbone.") for key in state):
+    if isinstance(network, TimmClassifier) and not any(uncompiled_name(key).startswith("backbone.") for key in state):
         network = network.backbone
     try:
-        network.load_state_dict(state)
+        network.load_state_dict(renamed_for(network, state))
     except RuntimeError as error:
         cause = " ".join(str(error).split())[:400]
         raise ValueError(

@@ -11,7 +11,7 @@ from torch.utils.data import Subset, TensorDataset
 from lightning_robust._checks import indices_in_range
 from lightning_robust._distributed import rank
 from lightning_robust._passes import evaluation_mode, forked_rng
-from lightning_robust.batch import Batch
+from lightning_robust.batch import Batch, map_inputs, without_sample_index
 from lightning_robust.evaluation import LoaderView, named_loaders
 from lightning_robust.facts import DataFacts
 from lightning_robust.tasks import Task
@@ -26,6 +26,11 @@ def declared_facts(datamodule: Any, *, private: bool) -> dict[str, Any]:
     names = [name for name in DataFacts.NAMES if not (private and name in COUNTS)]
     found = {name: getattr(datamodule, name, None) for name in names}
     return {name: value for name, value in found.items() if value is not None and not callable(value)}
+
+
+def declares_groups(datamodule: Any) -> bool:
+    """Whether the DataModule says that it has groups, which are then never taken for sample indices."""
+    return "num_groups" in DataFacts(declared_facts(datamodule, private=True)).known()
 
 
 class Discovery:
@@ -56,7 +61,12 @@ class Discovery:
             )
         with forked_rng(torch.device("cpu")):
             if name == "input_shape":
-                return {name: self._sample_inputs().shape[1:]}
+                if not isinstance(inputs := self._sample_inputs(), Tensor):
+                    raise ValueError(
+                        f"The inputs are a {type(inputs).__name__}, and a network given by name takes one tensor. "
+                        "Pass your own nn.Module as `model`."
+                    )
+                return {name: inputs.shape[1:]}
             if name == "num_classes":
                 return {name: self._count_classes()}
             return self._count_samples(name) if self._stage == "fit" else {}
@@ -65,7 +75,7 @@ class Discovery:
         if self._num_classes is None:
             if self._network is not None:
                 weight, inputs = next(self._network.parameters(), torch.empty(0)), self._sample_inputs()
-                inputs = inputs.to(weight if inputs.is_floating_point() else weight.device)
+                inputs = map_inputs(lambda part: part.to(weight if part.is_floating_point() else weight.device), inputs)
                 with torch.no_grad(), evaluation_mode(self._network):
                     outputs = self._task.outputs(self._network, inputs)
                 self._num_classes = outputs.shape[1] if outputs.ndim > 1 else 1
@@ -78,6 +88,7 @@ class Discovery:
 
     def _count_samples(self, wanted: str) -> dict[str, Any]:
         target, groups = self.read_labels(with_groups="group" in wanted)
+        groups = groups if self._num_groups else without_sample_index(groups)
         found: dict[str, Any] = {}
         if groups is not None:
             found["num_groups"] = num_groups = self._num_groups or int(groups.max()) + 1

@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +20,24 @@ def seed_epoch(run_seed: int, epoch: int, rank: int) -> None:
 
 def seed_batch(run_seed: int, epoch: int, batch: int, rank: int, device: torch.device) -> None:
     seed_generators(_mix(run_seed, epoch, batch, rank), device)
+
+
+def random_rewinder(device: torch.device) -> Callable[[], None]:
+    """A function that puts torch, NumPy and `random` back to where they are now."""
+    owners: list[Any] = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
+    states, numpy_state, python_state = (
+        [owner.get_rng_state() for owner in owners],
+        np.random.get_state(),
+        random.getstate(),
+    )
+
+    def rewind() -> None:
+        for owner, state in zip(owners, states, strict=True):
+            owner.set_rng_state(state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
+
+    return rewind
 
 
 def _mix(*parts: int) -> int:

@@ -15,8 +15,7 @@ from lightning_robust._distributed import world_size
 from lightning_robust._passes import evaluation_mode
 from lightning_robust.batch import Batch
 from lightning_robust.methods.base import RobustModule
-from lightning_robust.models import find_head
-from lightning_robust.schedules import ProgressSchedule
+from lightning_robust.models._head import find_heads
 from lightning_robust.tasks import Multiclass
 
 
@@ -70,7 +69,7 @@ class HeadRetraining(RobustModule):
         raise NotImplementedError
 
     def prepare(self) -> None:
-        if not any(weight.requires_grad for weight in find_head(self.model, self.head).parameters()):
+        if not any(weight.requires_grad for weight in self._head_weights()):
             raise ValueError(
                 f"{type(self).__name__} retrains the network's head, which has no trainable weights. Unfreeze it, "
                 "or name the last layer with `head=`."
@@ -86,12 +85,18 @@ class HeadRetraining(RobustModule):
         return loss + 0 * sum(weight.flatten()[:1].sum() for weight in backbone) if world_size() > 1 else loss
 
     def on_train_start(self) -> None:
+        for schedule in self._schedules():
+            if schedule.last_epoch < self.global_step:
+                # Resumed in the second stage, whose rate the first one's schedule must not take for a user's.
+                for group, rate in zip(schedule.optimizer.param_groups, schedule.get_last_lr(), strict=False):
+                    group["lr"] = rate
+        for group in self.trainer.optimizers[0].param_groups:
+            group.pop("head_lr", None)
         super().on_train_start()
         total = training_length(self.trainer)
         self._head_steps = range(round((1 - self.head_fraction) * total), total)
-        for config in self.trainer.lr_scheduler_configs:
-            if isinstance(config.scheduler, ProgressSchedule):
-                config.scheduler.set_total_steps(max(1, self._head_steps.start))
+        for schedule in self._schedules():
+            self._size(schedule, self._head_steps.start)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if self.global_step not in self._head_steps:
@@ -100,11 +105,14 @@ class HeadRetraining(RobustModule):
         done = self._head_steps.index(self.global_step) / len(self._head_steps)
         if done == 0:
             # Momentum and step sizes were gathered under another loss.
-            for weight in find_head(self.model, self.head).parameters():
+            for weight in self._head_weights():
                 optimizer.state.pop(weight, None)
         rate = self.head_learning_rate or self._relative_head_rate * (self.learning_rate or optimizer.defaults["lr"])
         for group in optimizer.param_groups:
-            group["lr"] = rate * (1 + math.cos(math.pi * done)) / 2
+            if group.get("head_lr"):
+                # What a callback did to the rate lasts, also over a resume.
+                group["head_scale"] = group.get("head_scale", 1.0) * group["lr"] / group["head_lr"]
+            group["lr"] = group["head_lr"] = group.get("head_scale", 1.0) * rate * (1 + math.cos(math.pi * done)) / 2
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         if self.global_step in self._head_steps:
@@ -125,8 +133,11 @@ class HeadRetraining(RobustModule):
                 stacklevel=1,
             )
 
+    def _head_weights(self) -> list[nn.Parameter]:
+        return [weight for head in find_heads(self.model, self.head) for weight in head.parameters()]
+
     def _backbone_weights(self) -> list[nn.Parameter]:
-        head = set(find_head(self.model, self.head).parameters())
+        head = set(self._head_weights())
         return [weight for weight in self.model.parameters() if weight.requires_grad and weight not in head]
 
 

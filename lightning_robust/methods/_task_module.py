@@ -13,15 +13,16 @@ from torch import Tensor, nn
 from lightning_robust._checks import whole_number
 from lightning_robust._lightning import attached_trainer, built_by_cli, loader_source, set_hyperparameters
 from lightning_robust._passes import forked_rng
-from lightning_robust.batch import Batch
+from lightning_robust.batch import Batch, without_sample_index
 from lightning_robust.callbacks._attached import attach, detach
 from lightning_robust.callbacks._evaluation import current_evaluation, log_figures
 from lightning_robust.callbacks._records import Records
 from lightning_robust.checkpoint import RECORD_KEY, RunRecord, read_checkpoint, read_record
 from lightning_robust.checkpoint._arguments import revive_arguments, split_arguments
+from lightning_robust.checkpoint._state import renamed_for
 from lightning_robust.config._arguments import NotPlainError, class_path, constructor_arguments, trusted_class
 from lightning_robust.facts import DataFacts
-from lightning_robust.methods._discovery import Discovery, declared_facts
+from lightning_robust.methods._discovery import Discovery, declared_facts, declares_groups
 from lightning_robust.methods._same_data import TALLIES, check_same_data
 from lightning_robust.models._build import UnbuiltNetwork
 from lightning_robust.models._spec import NetworkSpec
@@ -49,11 +50,14 @@ class TaskModule(LightningModule):
         self.task, self.network_spec = as_task(task), spec
         self.model: nn.Module = UnbuiltNetwork(model) if isinstance(model, str) else model
         self.facts = DataFacts({} if num_classes is None else {"num_classes": whole_number("num_classes", num_classes)})
-        self.record = RunRecord(class_path(type(self)), type(self.task).__name__, objects=objects)
+        self.record = RunRecord(
+            class_path(type(self)), type(self.task).__name__, objects=objects, trains_all_heads=True
+        )
         #: Training-only objects that the checkpoint's module had, and that were not passed again.
         self.missing_objects: dict[str, str] = {}
         self._counts_from: Literal["fit", "checkpoint"] | None = None
         self._records = Records()
+        self._reached: set[str] = set()
         self.register_state_dict_post_hook(_attach_record)
 
     @property
@@ -102,9 +106,15 @@ class TaskModule(LightningModule):
         With `download` false, a pretrained one is left without its weights, for others to be loaded into it.
         """
         self.facts = facts if isinstance(facts, DataFacts) else DataFacts(facts)
-        spec, dtype = self.network_spec, cast(torch.dtype, self.dtype)
+        spec, datamodule = self.network_spec, getattr(attached_trainer(self), "datamodule", None)
         self.model = spec.build(
-            self.model, self.facts, self.adapt_model, inherit=self._adapt_as_before, dtype=dtype, download=download
+            self.model,
+            self.facts,
+            self.adapt_model,
+            inherit=self._adapt_as_before,
+            dtype=cast(torch.dtype, self.dtype),
+            download=download,
+            has_whole_images=source_backed(datamodule) is not None,
         )
         return self.train(self.training) if spec.freeze_backbone else self
 
@@ -132,12 +142,13 @@ class TaskModule(LightningModule):
         known = {**self._meet_data(own, stage), **own}
         if stage == "fit" and (data := source_backed(getattr(self.trainer, "datamodule", None))):
             self.record.source_state = data.state_dict()
+        has_layers = not isinstance(self.model, UnbuiltNetwork)
         discover = Discovery(
             loader_source(self.trainer, stage).dataloader,
             self.unpack_batch,
             task=self.task,
             stage=stage,
-            network=self.model if self.network_spec.has_layers else None,
+            network=self.model if has_layers else None,
             known=known,
             private=is_private(self),
         )
@@ -146,7 +157,7 @@ class TaskModule(LightningModule):
             known = {name: value for name, value in known.items() if "counts" not in name or name in own}
         self.facts = DataFacts(known, discover=discover)
         # Unlabelled data cannot say how many outputs there are; the checkpoint that follows does.
-        if stage != "predict" or self.network_spec.has_layers or "num_classes" in self.facts.known():
+        if stage != "predict" or has_layers or "num_classes" in self.facts.known():
             self.build(self.facts)
 
     def on_train_start(self) -> None:
@@ -219,7 +230,10 @@ class TaskModule(LightningModule):
         return outputs
 
     def _log_scores(self) -> None:
+        has_declared_groups = declares_groups(getattr(self.trainer, "datamodule", None))
         for index, columns in self._records.gather().items():
+            if "group" in columns and not has_declared_groups and without_sample_index(columns["group"]) is None:
+                del columns["group"]
             log_figures(self, self.task.summarise(columns), index)
         self._records = Records()
 
@@ -234,6 +248,8 @@ class TaskModule(LightningModule):
         if record.adapted_by != own.adapted_by:
             # A named network that `setup` has made has other layers than the checkpoint's.
             self.network_spec.sizes = None
+        if not record.trains_all_heads:
+            self.network_spec.keep_to_last_head(self.model)
         self._counts_from = "checkpoint"
         self.build(self.facts.updated(record.facts), download=False)
 
@@ -251,11 +267,13 @@ class TaskModule(LightningModule):
         attached = getattr(state_dict, "_metadata", {}).get("", {})
         if attached.get("facts") and not self.network_spec.is_built:
             self.restore(RunRecord.from_dict(attached))
+        state = renamed_for(self, state_dict)
         if missing := self.missing_objects:
             # A training-only object that was not passed again leaves its default, and the default's state.
-            own = {key: value for key, value in self.state_dict().items() if key.split(".")[0] in missing}
-            state_dict = own | {key: value for key, value in state_dict.items() if key.split(".")[0] not in missing}
-        return super().load_state_dict(state_dict, strict=strict, assign=assign)
+            for key in [key for key in state if key.split(".")[0] in missing]:
+                del state[key]
+            state.update((key, value) for key, value in self.state_dict().items() if key.split(".")[0] in missing)
+        return super().load_state_dict(state, strict=strict, assign=assign)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -293,7 +311,7 @@ class TaskModule(LightningModule):
         between two private methods. A network that had a name still reloads by that name.
         """
         spec, record = trained.network_spec, copy.deepcopy(trained.record)
-        if not spec.has_layers:
+        if isinstance(trained.model, UnbuiltNetwork):
             raise ValueError("The module has no weights yet. Fit it, or load a checkpoint, first.")
         if clashes := [name for name in _NETWORK_ARGUMENTS if name in kwargs]:
             raise ValueError(f"The network comes from the trained module. Leave out `{clashes[0]}`.")

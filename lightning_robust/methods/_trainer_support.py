@@ -3,29 +3,77 @@
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    ModelCheckpoint,
+    ModelPruning,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
+from lightning.pytorch.plugins import TorchCheckpointIO, TorchSyncBatchNorm
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from lightning_robust._lightning import average_network_only, save_if_time_is_up
+from lightning_robust._lightning import average_network_only, replace_batch_norm_sync, save_if_time_is_up
 from lightning_robust.callbacks._attached import attach
 from lightning_robust.checkpoint._files import AtomicCheckpointIO
+from lightning_robust.models._build import UnbuiltNetwork
 
 
-def support_stock_callbacks(trainer: Any) -> None:
+def support_stock_callbacks(trainer: Any, network: nn.Module) -> None:
     """Attach what the trainer's present callbacks need, and make its saves atomic."""
     if any(isinstance(callback, WeightAveraging | StochasticWeightAveraging) for callback in trainer.callbacks):
         attach(trainer, [_AverageNetworkOnly()], first=True)
+    elif isinstance(network, UnbuiltNetwork) and any(map(_may_edit_network, trainer.callbacks)):
+        attach(trainer, [_SetUpFirst()], first=True)
+    replace_batch_norm_sync(trainer, _SyncBatchNorm())
     if any(isinstance(callback, ModelCheckpoint) and callback.every_n_epochs == 0 for callback in trainer.callbacks):
         attach(trainer, [_SaveOnTime()])
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 
 
-class _AverageNetworkOnly(Callback):
-    """Goes before weight averaging, which would copy an unbuilt module and average the method's own state."""
+def overrides_training_step(network: nn.Module) -> bool:
+    """Whether `network` is a LightningModule, of either package, with a step of the user's."""
+    return _is_users(getattr(type(network), "training_step", None))
+
+
+def _may_edit_network(callback: Callback) -> bool:
+    return isinstance(callback, BaseFinetuning | ModelPruning) or _is_users(type(callback).setup)
+
+
+def _is_users(function: Any) -> bool:
+    packages = ("lightning", "pytorch_lightning", "lightning_robust")
+    return function is not None and function.__module__.split(".")[0] not in packages
+
+
+class _SyncBatchNorm(TorchSyncBatchNorm):
+    """torch's conversion, and Lightning's way back, drop the activations that timm fuses into its BatchNorm layers."""
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        from timm.layers import convert_sync_batchnorm
+
+        self._originals = {name: layer for name, layer in model.named_modules() if isinstance(layer, _BatchNorm)}
+        return convert_sync_batchnorm(model)
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        for name, original in vars(self).pop("_originals", {}).items():
+            synced = model.get_submodule(name)
+            for key, buffer in synced.named_buffers(recurse=False):
+                setattr(original, key, buffer)
+            model.set_submodule(name, original.train(synced.training))
+        return model
+
+
+class _SetUpFirst(Callback):
+    """Lightning sets callbacks up before the module, when a network given by name has no layers to freeze or copy."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         pl_module.setup(stage)
+
+
+class _AverageNetworkOnly(_SetUpFirst):
+    """Goes before weight averaging, which would also average the method's own state."""
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         for callback in trainer.callbacks:

@@ -1,8 +1,10 @@
 """The one training loop."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -15,16 +17,20 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_robust._checks import number, one_of
 from lightning_robust._distributed import broadcast_from_first_rank
-from lightning_robust._lightning import attached_trainer, redraw_resumed_epoch
+from lightning_robust._lightning import attached_trainer, averages_statistics_only, redraw_resumed_epoch
 from lightning_robust._passes import forked_rng, frozen_statistics
 from lightning_robust.batch import Batch
 from lightning_robust.checkpoint import RunRecord
 from lightning_robust.checkpoint._arguments import pass_again_message
+from lightning_robust.checkpoint._state import uncompiled_name
 from lightning_robust.losses._base import Criterion, LossFunction, per_sample_losses
 from lightning_robust.methods._loss_watch import NON_FINITE_REMEDY, LossWatch
+from lightning_robust.methods._overrides import watch_overrides
+from lightning_robust.methods._own_step import run_own_optimizers, run_own_step
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
 from lightning_robust.methods._task_module import TaskModule
-from lightning_robust.methods._trainer_support import support_stock_callbacks
+from lightning_robust.methods._thawing import add_thawed, average_gradients
+from lightning_robust.methods._trainer_support import overrides_training_step, support_stock_callbacks
 from lightning_robust.models._spec import NetworkSpec
 from lightning_robust.penalties import Penalty, Step
 from lightning_robust.schedules import ProgressSchedule
@@ -100,6 +106,14 @@ class RobustModule(TaskModule):
         self._make_optimizer, self._make_scheduler = optimizer or AdamW, scheduler
         self._total_steps = math.inf
         self._loss_watch = LossWatch()
+        self._left_out: dict[str, nn.Parameter] = {}
+        self._frozen_at_setup: list[nn.Parameter] = []
+        self._optimizer_id: int | None = None
+        self._has_run_seed = self._has_own_loss = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        watch_overrides(cls, training_step=run_own_step, configure_optimizers=run_own_optimizers)
 
     # What a method writes or calls
 
@@ -169,7 +183,8 @@ class RobustModule(TaskModule):
 
     def configure_callbacks(self) -> Sequence[Callback]:
         callbacks = super().configure_callbacks()
-        support_stock_callbacks(self.trainer)
+        support_stock_callbacks(self.trainer, self.model)
+        self._has_run_seed = False
         # Lightning rejects `gradient_clip_val` and `accumulate_grad_batches` for manual modules, in a check that
         # runs between this hook and `setup`. This loop honours both, so it is automatic for that check alone.
         self.automatic_optimization = True
@@ -185,7 +200,18 @@ class RobustModule(TaskModule):
         if stage == "fit":
             if self.missing_objects:
                 raise ValueError(pass_again_message(self.missing_objects))
-            self.record.run_seed = self.trainer.strategy.broadcast(int(torch.randint(2**62, ())))
+            if overrides_training_step(self.model):
+                name, method = type(self.model).__name__, type(self).__name__
+                warnings.warn(
+                    f"{method} uses {name} as a network: it trains `forward` on `criterion`, and calls neither its "
+                    f"`training_step` nor its other hooks. To train on that step, derive {name} from ERM or SAM in "
+                    "place of LightningModule. To silence this, pass the network inside it.",
+                    stacklevel=1,
+                )
+            # A callback may have had the module set up early.
+            if not self._has_run_seed:
+                self.record.run_seed = self.trainer.strategy.broadcast(int(torch.randint(2**62, ())))
+            self._has_run_seed = True
             self._loss_watch = LossWatch()
         super().setup(stage)
         if stage == "fit":
@@ -194,12 +220,16 @@ class RobustModule(TaskModule):
             for penalty in (*self.own_penalties(), *self.penalties):
                 penalty.prepare(self.model, self.facts, head=self.head)
             self.prepare()
+            self._frozen_at_setup = [weight for weight in self.parameters() if not weight.requires_grad]
 
     def configure_optimizers(self) -> Any:
-        optimizer = self._make_optimizer([weight for weight in self.parameters() if weight.requires_grad])
-        if self.learning_rate is not None:
-            for group in optimizer.param_groups:
-                group["lr"] = self.learning_rate
+        weights = {uncompiled_name(name): weight for name, weight in self.named_parameters()}
+        # A resumed optimizer must hold the weights that the stored one did, whichever are frozen now.
+        if getattr(attached_trainer(self), "ckpt_path", None) is None or self.record.left_out is None:
+            self.record.left_out = [name for name, weight in weights.items() if not weight.requires_grad]
+        self._left_out = {name: weights.pop(name) for name in self.record.left_out if name in weights}
+        optimizer = self._new_optimizer(list(weights.values()))
+        self._optimizer_id = id(optimizer)
         if self._make_scheduler is None:
             return optimizer
         scheduler = self._make_scheduler(optimizer)
@@ -210,11 +240,9 @@ class RobustModule(TaskModule):
         super().on_train_start()
         steps = self.trainer.estimated_stepping_batches
         self._total_steps = steps if steps >= 0 else math.inf
-        for config in self.trainer.lr_scheduler_configs:
-            if isinstance(config.scheduler, ProgressSchedule):
-                if math.isinf(self._total_steps):
-                    raise ValueError("The schedule needs the length of training. Set `max_epochs` or `max_steps`.")
-                config.scheduler.set_total_steps(int(self._total_steps))
+        for schedule in self._schedules():
+            if schedule.total_steps is None or steps >= 0:
+                self._size(schedule, self._total_steps)
 
     # The loop
 
@@ -223,41 +251,66 @@ class RobustModule(TaskModule):
         redraw_resumed_epoch(self.trainer)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
-        trainer = self.trainer
         seed_batch(self._run_seed, self.current_epoch, batch_idx, self.global_rank, self.device)
+        return self._advance(batch_idx, partial(self._accumulate_gradients, batch))
+
+    def _advance(self, batch_idx: int, accumulate: Callable[..., Tensor | None]) -> Tensor | None:
+        """All that Lightning's automatic loop does around one batch's gradient."""
+        trainer: Any = self.trainer
+        epoch, optimizer = self.current_epoch, self._optimizer
         ends_epoch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
         takes_step = ends_epoch or (batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        for schedule in self._schedules():
+            if schedule.total_steps is None:  # A callback has just made it.
+                self._size(schedule, self._total_steps - self.global_step)
         if batch_idx % trainer.accumulate_grad_batches == 0:
-            self._optimizer.zero_grad()
-        loss = self._accumulate_gradients(batch, takes_step=takes_step)
+            for callback in trainer.callbacks:
+                callback.on_before_zero_grad(trainer, self, optimizer.optimizer)
+            self.on_before_zero_grad(optimizer.optimizer)
+            self.optimizer_zero_grad(epoch, batch_idx, optimizer.optimizer)
+        loss = accumulate(takes_step=takes_step)
         if takes_step:
-            # Autocast wraps the whole of a manual step, but an optimizer must not run under it.
-            with torch.autocast(self.device.type, enabled=False):
-                self._optimizer.step()
-            self._step_schedulers("step")
+            self._train_thawed(optimizer.optimizer)
+            # A gradient scaler refuses a step whose batches were all skipped.
+            if self._scaler is None or any(weight.grad is not None for weight in self.parameters()):
+                # Autocast wraps the whole of a manual step, but an optimizer must not run under it.
+                with torch.autocast(self.device.type, enabled=False):
+                    self.optimizer_step(epoch, batch_idx, optimizer, lambda: None)
+            self._step_schedulers("step", batch_idx)
         if ends_epoch:
-            self._step_schedulers("epoch")
+            self._step_schedulers("epoch", epoch)
         # Manual optimization switches off DDP's own broadcast of BatchNorm's statistics.
         broadcast_from_first_rank(self.model.buffers())
         return loss
 
     def _accumulate_gradients(self, batch: Any, *, takes_step: bool) -> Tensor | None:
         """Add this batch's share to ``.grad``; if `takes_step`, leave the gradient equal on all ranks."""
-        trainer: Any = self.trainer
         loss = self.training_loss(self.unpack_batch(batch))
-        self._loss_watch.observe(loss.detach(), scaled=self._scaler is not None)
-        logs_now = takes_step and (self.global_step + 1) % max(1, trainer.log_every_n_steps) == 0
-        if logs_now or self.device.type == "cpu":
-            self._loss_watch.check(self.global_step)
-        if logs_now:
+        self._backward(loss, takes_step=takes_step)
+        if self._logs_now(takes_step):
             self.log("train/loss", loss.detach(), prog_bar=True, batch_size=1)
-        if isinstance(trainer.model, DistributedDataParallel):
+        return loss.detach()
+
+    def _backward(self, loss: Tensor | None, *, takes_step: bool) -> None:
+        if loss is None:
+            return
+        trainer: Any = self.trainer
+        self._loss_watch.observe(loss.detach(), scaled=self._scaler is not None)
+        if self._logs_now(takes_step) or self.device.type == "cpu":
+            self._loss_watch.check(self.global_step)
+        if is_distributed := isinstance(trainer.model, DistributedDataParallel):
             trainer.model.require_backward_grad_sync = takes_step
         with torch.autocast(self.device.type, enabled=False):
             self.manual_backward(loss / trainer.accumulate_grad_batches)
-        return loss.detach()
+        if is_distributed and takes_step:
+            average_gradients(self._frozen_at_setup)
+
+    def _logs_now(self, takes_step: bool) -> bool:
+        return takes_step and (self.global_step + 1) % max(1, self.trainer.log_every_n_steps) == 0  # type: ignore[attr-defined]
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if averages_statistics_only(self.trainer):
+            optimizer.zero_grad()
         # Any earlier, fp16 gradients would still be scaled.
         self.configure_gradient_clipping(
             optimizer, self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm
@@ -265,7 +318,7 @@ class RobustModule(TaskModule):
 
     def on_train_epoch_end(self) -> None:
         self._loss_watch.check(self.global_step)
-        self._step_schedulers("epoch", on_plateau=True)
+        self._step_schedulers("epoch", self.current_epoch, on_plateau=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not all(weight.isfinite().all() for weight in self.model.parameters()):
@@ -282,15 +335,56 @@ class RobustModule(TaskModule):
 
     @property
     def _optimizer(self) -> Any:
-        return self.optimizers()
+        if isinstance(optimizer := self.optimizers(), list):
+            raise ValueError(
+                f"{type(self).__name__} steps one optimizer, and `configure_optimizers` made {len(optimizer)}. "
+                "Use one with several parameter groups."
+            )
+        return optimizer
 
     @property
     def _scaler(self) -> Any:
         return None if attached_trainer(self) is None else getattr(self.trainer.precision_plugin, "scaler", None)
 
-    def _step_schedulers(self, interval: str, *, on_plateau: bool = False) -> None:
+    def _from_scalar_loss(self, loss: Tensor, repeat: Callable[[], Tensor]) -> Tensor | None:
+        """What this method descends, given only a loss and a way to compute it again. None if it needs more."""
+        return loss if type(self).training_loss is RobustModule.training_loss else None
+
+    # The optimizer and its schedules
+
+    def _new_optimizer(self, weights: Iterable) -> Optimizer:
+        optimizer = self._make_optimizer(weights)
+        if self.learning_rate is not None:
+            for group in optimizer.param_groups:
+                group["lr"] = self.learning_rate
+        return optimizer
+
+    def _train_thawed(self, optimizer: Optimizer) -> None:
+        thawed = {weight for weight in self._left_out.values() if weight.requires_grad}
+        if thawed and id(optimizer) == self._optimizer_id:
+            self._left_out = {name: weight for name, weight in self._left_out.items() if weight not in thawed}
+            self.record.left_out, frozen = list(self._left_out), set(self._left_out.values())
+            add_thawed(
+                optimizer, [weight for weight in self.parameters() if weight not in frozen], thawed, self._new_optimizer
+            )
+
+    def _schedules(self) -> list[ProgressSchedule]:
+        schedulers = (config.scheduler for config in self.trainer.lr_scheduler_configs)
+        return [scheduler for scheduler in schedulers if isinstance(scheduler, ProgressSchedule)]
+
+    def _size(self, schedule: ProgressSchedule, steps: float) -> None:
+        if math.isinf(steps):
+            raise ValueError(
+                "The schedule needs the length of training. Set `max_steps`; `max_epochs` is enough only for a "
+                "dataloader that has a length."
+            )
+        schedule.set_total_steps(max(1, int(steps)))
+
+    def _step_schedulers(self, interval: str, index: int, *, on_plateau: bool = False) -> None:
         for config in self.trainer.lr_scheduler_configs:
             follows_metric = isinstance(config.scheduler, ReduceLROnPlateau)
+            if (index + 1) % config.frequency:
+                continue
             if on_plateau and follows_metric:
                 self._step_on_plateau(config.scheduler)
             elif not on_plateau and not follows_metric and config.interval == interval:
@@ -306,3 +400,6 @@ class RobustModule(TaskModule):
                 f"or set `scheduler_monitor` to one of: {', '.join(logged) or 'nothing is logged'}."
             )
         self.lr_scheduler_step(scheduler, logged[self.scheduler_monitor])
+
+
+watch_overrides(RobustModule)

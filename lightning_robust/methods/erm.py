@@ -1,5 +1,7 @@
 """Empirical risk minimisation."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from lightning_robust.batch import Batch
@@ -11,3 +13,6 @@ class ERM(RobustModule):
 
     def training_loss(self, batch: Batch) -> Tensor:
         return self.objective(self.model, batch)
+
+    def _from_scalar_loss(self, loss: Tensor, repeat: Callable[[], Tensor]) -> Tensor:
+        return loss

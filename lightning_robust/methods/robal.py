@@ -9,8 +9,8 @@ from lightning_robust._checks import number
 from lightning_robust.batch import Batch
 from lightning_robust.losses._counts import ClassCounts
 from lightning_robust.methods.adversarial_training import AdversarialTraining, kl_divergence
-from lightning_robust.models import find_head
 from lightning_robust.models._cosine import use_cosine_head
+from lightning_robust.models._head import find_heads
 
 
 class RoBal(AdversarialTraining):
@@ -54,7 +54,7 @@ class RoBal(AdversarialTraining):
         self.counts = ClassCounts("RoBal", None)
 
     def adversarial_loss(self, clean: Batch, adversarial: Batch, *, update: bool) -> Tensor:
-        shift = self._cosine_head.shift
+        shift = self._cosine_heads(self.model)[0].shift
         clean_cosines = (self._second_pass(clean.inputs) - shift) / self.scale
 
         def robal_loss(logits: Tensor, batch: Batch) -> Tensor:
@@ -69,19 +69,19 @@ class RoBal(AdversarialTraining):
     def adapt_model(self, model: nn.Module) -> nn.Module:
         model = use_cosine_head(model, head=self.head, scale=self.scale, norm_offset=self.norm_offset)
         # The shift belongs to the network, so that attacks and exports see the predictions that are scored.
-        head: Any = find_head(model, self.head)
-        head.register_buffer("shift", head.weight.new_zeros(head.out_features))
-        head.register_forward_hook(_add_shift)
+        for head in self._cosine_heads(model):
+            head.register_buffer("shift", head.weight.new_zeros(head.out_features))
+            head.register_forward_hook(_add_shift)
         return model
 
     def prepare(self) -> None:
         self.counts.fill(self.facts)
-        counts = self.counts.like(self._cosine_head.shift)
-        self._cosine_head.shift.copy_(-self.prediction_prior_scale * (counts / counts.sum()).log())
+        for head in self._cosine_heads(self.model):
+            counts = self.counts.like(head.shift)
+            head.shift.copy_(-self.prediction_prior_scale * (counts / counts.sum()).log())
 
-    @property
-    def _cosine_head(self) -> Any:
-        return find_head(self.model, self.head)
+    def _cosine_heads(self, model: nn.Module) -> list[Any]:
+        return find_heads(model, self.head)
 
 
 def _add_shift(head: Any, _: Any, logits: Tensor) -> Tensor:

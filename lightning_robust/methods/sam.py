@@ -1,5 +1,6 @@
 """Sharpness-aware minimisation (Foret et al., 2021)."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,3 +26,7 @@ class SAM(RobustModule):
     def training_loss(self, batch: Batch) -> Tensor:
         ascent = self.objective(self.model, batch, update=False)
         return self.objective(perturb(self.model, self.scaled(ascent), self.rho), batch)
+
+    def _from_scalar_loss(self, loss: Tensor, repeat: Callable[[], Tensor]) -> Tensor:
+        # The step may use layers that are not in `model`.
+        return perturb(self, self.scaled(loss), self.rho).run(repeat)

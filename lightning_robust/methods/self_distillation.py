@@ -16,7 +16,6 @@ from lightning_robust.losses._balanced_softmax import BalancedSoftmaxLoss
 from lightning_robust.methods._balanced_draws import BalancedDraws
 from lightning_robust.methods._stages import training_length
 from lightning_robust.methods.adversarial_training import AdversarialTraining, kl_divergence
-from lightning_robust.schedules import ProgressSchedule
 
 
 class SelfDistillation(AdversarialTraining):
@@ -53,7 +52,8 @@ class SelfDistillation(AdversarialTraining):
         self._is_distilling = False
 
     def training_loss(self, batch: Batch) -> Tensor:
-        if not self._is_distilling:
+        # The attack refuses inputs that are not one tensor.
+        if not self._is_distilling and isinstance(batch.inputs, Tensor):
             drawn = move_data_to_device(self._draws.draw(len(batch.target)), self.device)
             batch = drawn._replace(inputs=drawn.inputs.to(batch.inputs.dtype))
         return super().training_loss(batch)
@@ -122,10 +122,6 @@ class SelfDistillation(AdversarialTraining):
         self.has_teacher.fill_(True)
         self._is_distilling = True
         self._draws.restart()
-
-    def _schedules(self) -> list[ProgressSchedule]:
-        schedulers = (config.scheduler for config in self.trainer.lr_scheduler_configs)
-        return [scheduler for scheduler in schedulers if isinstance(scheduler, ProgressSchedule)]
 
 
 def _cross_entropy(logits: Tensor, batch: Batch) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_robust._checks import number
-from lightning_robust.models._head import find_head
+from lightning_robust.models._head import find_heads
 
 
 class CosineHead(nn.Linear):
@@ -37,14 +37,19 @@ class CosineHead(nn.Linear):
 def use_cosine_head(
     model: nn.Module, *, head: str | None = None, scale: float = 30.0, norm_offset: float = 0.0
 ) -> nn.Module:
-    """Put a :class:`CosineHead` in place of `model`'s linear head, keeping its weight and dropping its bias.
+    """Put a :class:`CosineHead` in place of each linear head of `model`, keeping its weight and dropping its bias.
 
     Returns the network, which is `model` itself unless that is a bare nn.Linear.
 
     >>> type(use_cosine_head(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 3)))[1]).__name__
     'CosineHead'
     """
-    linear = find_head(model, head)
+    for linear in find_heads(model, head):
+        model = _replace(model, linear, scale, norm_offset)
+    return model
+
+
+def _replace(model: nn.Module, linear: nn.Module, scale: float, norm_offset: float) -> nn.Module:
     if not isinstance(linear, nn.Linear):
         raise ValueError(
             f"A cosine head replaces an nn.Linear, but the network's head is a {type(linear).__name__}. "

@@ -1,6 +1,7 @@
 """Finding a network's head, whose input is what this library calls the features."""
 
 import difflib
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,24 +22,41 @@ def find_layer(model: nn.Module, name: str) -> nn.Module:
     raise ValueError(f"The network has no layer named {name!r}. Its closest layers are: {', '.join(closest)}.")
 
 
+def find_heads(model: nn.Module, name: str | None = None) -> list[nn.Module]:
+    """As :func:`find_head`, but all of them where ``get_classifier()`` returns several, as distilled networks' does."""
+    if name is not None:
+        return [find_layer(model, name)]
+    get_classifier = getattr(model, "get_classifier", None)
+    declared = get_classifier() if callable(get_classifier) else None
+    if isinstance(declared, nn.Module):
+        return [declared]
+    parts = declared if isinstance(declared, tuple | list) else [model]
+    parts = [
+        each for part in parts for each in (part if isinstance(part, nn.ModuleList) else [part]) if each is not None
+    ]
+    linears = [[layer for layer in part.modules() if isinstance(layer, nn.Linear)] for part in parts]
+    if not any(linears):
+        raise ValueError(
+            f"Cannot find the head of {type(model).__name__}: it has no `get_classifier()` and no nn.Linear. "
+            "Name its last layer with `head=`."
+        )
+    return [found[-1] for found in linears if found]
+
+
 def find_head(model: nn.Module, name: str | None = None) -> nn.Module:
     """The layer called `name` if given, else ``model.get_classifier()``, else the last ``nn.Linear``.
 
     >>> find_head(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))).out_features
     3
     """
-    if name is not None:
-        return find_layer(model, name)
-    get_classifier = getattr(model, "get_classifier", None)
-    if callable(get_classifier) and isinstance(head := get_classifier(), nn.Module):
-        return head
-    linears = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
-    if not linears:
-        raise ValueError(
-            f"Cannot find the head of {type(model).__name__}: it has no `get_classifier()` and no nn.Linear. "
-            "Name its last layer with `head=`."
+    *others, head = find_heads(model, name)
+    if others:
+        warnings.warn(
+            f"The network has {len(others) + 1} heads, and features and class vectors are read from the last one "
+            "alone. Choose one with `head=` to silence this.",
+            stacklevel=1,
         )
-    return linears[-1]
+    return head
 
 
 @contextmanager

@@ -1,11 +1,13 @@
 """timm networks fitted to the data's channels and size, with normalisation inside."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from lightning_robust._checks import one_of
 
 _SMALL_SIDE = 64
 
@@ -22,6 +24,10 @@ class TimmClassifier(nn.Module):
         input_size: Resize inputs to this side instead of the size chosen by default.
         small_stem: Give a ResNet a 3×3 stem without pooling. By default on when training from scratch on
             images of at most 64 pixels.
+        preprocessing: ``published`` resizes and crops about the centre as timm's evaluation does, with the
+            weights' own interpolation. ``resize`` stretches the whole image, bilinearly. ``auto`` is ``resize``
+            without `pretrained`; with it, ``published`` except for images that have the network's size already.
+            Loading a state dict brings back the choice that it was saved with.
         options: Passed to ``timm.create_model``.
     """
 
@@ -38,6 +44,7 @@ class TimmClassifier(nn.Module):
         download: bool = True,
         input_size: int | None = None,
         small_stem: bool | None = None,
+        preprocessing: Literal["auto", "published", "resize"] = "auto",
         **options: Any,
     ) -> None:
         super().__init__()
@@ -86,12 +93,52 @@ class TimmClassifier(nn.Module):
             values = torch.tensor(config[statistic])
             values = values if len(values) == channels else values.mean().repeat(channels)
             self.register_buffer(statistic, values.view(-1, 1, 1))
+        self.crop = (
+            config.get("crop_pct") or timm.data.DEFAULT_CROP_PCT,
+            config.get("crop_mode") or "center",
+            "bilinear" if config.get("interpolation") == "bilinear" else "bicubic",
+        )
+        one_of("preprocessing", preprocessing, ("auto", "published", "resize"))
+        self._use("resize" if preprocessing == "auto" and not pretrained else preprocessing)
+        self.register_load_state_dict_pre_hook(_take_stored_preprocessing)
 
     def get_classifier(self) -> nn.Module:
         return self.backbone.get_classifier()
 
     def forward(self, images: Tensor) -> Tensor:
-        if tuple(images.shape[-2:]) != self.size:
-            shrinks = images.shape[-2] > self.size[0] or images.shape[-1] > self.size[1]
+        height, width = images.shape[-2:]
+        if self.preprocessing == "published" or (self.preprocessing == "auto" and (height, width) != self.size):
+            fraction, mode, interpolation = self.crop
+            rows, columns = int(self.size[0] / fraction), int(self.size[1] / fraction)
+            if mode == "border":  # The whole image inside the frame, on the mean colour.
+                scale = min(rows / height, columns / width)
+                rows, columns = round(height * scale), round(width * scale)
+            elif mode == "center":
+                rows, columns = max(rows, columns * height // width), max(columns, rows * width // height)
+            precise = images.to(torch.promote_types(images.dtype, torch.float32))
+            resized = F.interpolate(precise, (rows, columns), mode=interpolation, antialias=True)
+            # Bicubic interpolation overshoots the range of pixels, which the published transform cuts off.
+            pixels = precise.detach()
+            resized = resized.clamp(
+                pixels.amin((1, 2, 3), True).clamp(max=0), pixels.amax((1, 2, 3), True).clamp(min=1)
+            )
+            spare = rows - self.size[0], columns - self.size[1]
+            top, left = (round(side / 2) if side > 0 else -(-side // 2) for side in spare)
+            margins = -left, self.size[1] + left - columns, -top, self.size[0] + top - rows
+            return self.backbone(F.pad((resized.to(images.dtype) - self.mean) / self.std, margins))
+        if (height, width) != self.size:
+            shrinks = height > self.size[0] or width > self.size[1]
             images = F.interpolate(images, self.size, mode="bilinear", antialias=shrinks)
         return self.backbone((images - self.mean) / self.std)
+
+    def _use(self, preprocessing: str) -> None:
+        # The buffer takes the choice into state dicts. Those without it were trained with `resize`.
+        self.preprocessing = preprocessing
+        stored = None if preprocessing == "resize" else self.mean.new_tensor(preprocessing == "published")
+        self.register_buffer("always_crops", stored)
+
+
+def _take_stored_preprocessing(network: TimmClassifier, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if f"{prefix}mean" in state:
+        stored = state.get(f"{prefix}always_crops")
+        network._use("resize" if stored is None else "published" if stored > 0.5 else "auto")

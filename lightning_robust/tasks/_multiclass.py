@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_robust._checks import indices_in_range
-from lightning_robust._labels import check_logits, hard_labels, predicted_labels
+from lightning_robust._labels import check_logits, check_soft_labels, hard_labels, predicted_labels
 from lightning_robust.batch import Batch, unpack_batch
 from lightning_robust.losses import CrossEntropyLoss
 from lightning_robust.metrics.functional import (
@@ -45,11 +45,15 @@ class Multiclass(Task):
     def check_targets(self, outputs: Tensor, target: Tensor) -> None:
         if target.ndim == 1:
             indices_in_range("label", target, outputs.shape[1])
+        else:
+            check_soft_labels(target)
 
     def losses(self, outputs: Tensor, target: Tensor) -> Tensor:
         return F.cross_entropy(outputs, target, reduction="none")
 
     def scores(self, outputs: Tensor, target: Tensor) -> Columns:
+        if target.ndim == 2:
+            check_soft_labels(target)
         return {
             "loss": self.losses(outputs.float(), target),
             "preds": predicted_labels(outputs),

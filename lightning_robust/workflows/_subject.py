@@ -89,7 +89,10 @@ class Subject(Predictor):
 def restore_encoders(subjects: Sequence[Subject], datamodule: Any) -> None:
     """Have `datamodule` prepare inputs as in training, rather than fit a table's encoders afresh."""
     states = [state for subject in subjects if subject.is_method and (state := subject.module.record.source_state)]
-    states = [state for state in states if state["source"]] if encodes_inputs(datamodule) else []
+    # An empty state matters too, to a source that may have one.
+    fitted = {state["source_class"] for state in states if state["source"]}
+    states = [state for state in states if not fitted or state["source_class"] in fitted]
+    states = states if encodes_inputs(datamodule) else []
     if any(state["source"] != states[0]["source"] for state in states):
         raise ValueError(DIFFERENT_ENCODINGS)
     if states:

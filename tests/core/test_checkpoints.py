@@ -127,3 +127,14 @@ def test_spent_privacy_carries_over_to_private_methods_alone():
     write_checkpoint(DPSGD.from_module(trained, noise_multiplier=2.0), "b.ckpt")
     assert DPSGD.load_from_checkpoint("b.ckpt").epsilon == trained.epsilon > 0
     assert not is_private(ERM.from_module(trained))
+
+
+@pytest.mark.parametrize("is_saved_compiled", [True, False])
+def test_compiled_and_plain_networks_share_checkpoints(is_saved_compiled):
+    def make(is_compiled, seed):
+        model = network(batch_norm=True, seed=seed)
+        return torch.compile(model, backend="eager") if is_compiled else model
+
+    write_checkpoint(module := ERM(make(is_saved_compiled, 0)).build({}), "a.ckpt")
+    loaded = ERM.load_from_checkpoint("a.ckpt", model=make(not is_saved_compiled, 1))
+    assert torch.equal(flat_weights(loaded), flat_weights(module))

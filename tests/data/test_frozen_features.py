@@ -1,3 +1,5 @@
+from functools import partial
+
 import torch
 
 from lightning_robust import ERM
@@ -28,3 +30,17 @@ def test_features_first_computed_in_validation_can_be_trained_on(downloads):
     assert data.val_set[0][0].dtype == torch.float32
     assert module.model.head.in_features == data.input_shape[0]
     assert downloads == ["test_resnet"]
+
+
+def test_a_state_from_before_the_published_crop_keeps_the_stretched_features(downloads):
+    def features(source):
+        return source.load().train.batch(torch.tensor([0]))[0]
+
+    make = partial(FrozenFeatures, Digits(), model="test_resnet", input_size=40)
+    source, stretched = make(), features(make(preprocessing="resize"))
+    cropped, state = features(source), source.state_dict()
+    assert not torch.allclose(cropped, stretched)
+    source.load_state_dict({})
+    assert torch.equal(features(source), stretched)
+    source.load_state_dict(state)
+    assert torch.equal(features(source), cropped)

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from lightning_robust._checks import whole_number
+from lightning_robust._checks import one_of, whole_number
 from lightning_robust._passes import forked_rng
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._split import Split
@@ -28,15 +28,24 @@ class FrozenFeatures(Source):
         source: A source of images.
         model: The timm name.
         input_size: Resize images to this side; by default, the size that the network was trained at.
+        preprocessing: ``published`` crops and interpolates as the weights expect; ``resize`` stretches the whole
+            image. A checkpoint keeps the one that it was trained with.
         device: Where the network runs.
     """
 
     def __init__(
-        self, source: Source, *, model: str = "resnet18", input_size: int | None = None, device: str = "cpu"
+        self,
+        source: Source,
+        *,
+        model: str = "resnet18",
+        input_size: int | None = None,
+        preprocessing: Literal["published", "resize"] = "published",
+        device: str = "cpu",
     ) -> None:
         check_model_name(model, pretrained=True)
         self.source, self.model, self.device = source, model, device
         self.input_size = None if input_size is None else whole_number("input_size", input_size)
+        self.preprocessing = one_of("preprocessing", preprocessing, ("published", "resize"))
         self._network: nn.Module | None = None
 
     def download(self) -> None:
@@ -51,10 +60,12 @@ class FrozenFeatures(Source):
         return self._encoded(self.source.load_unlabelled(path))
 
     def state_dict(self) -> dict[str, Any]:
-        return self.source.state_dict()
+        return self.source.state_dict() | ({"published": True} if self.preprocessing == "published" else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.source.load_state_dict(state)
+        self.source.load_state_dict({key: value for key, value in state.items() if key != "published"})
+        if (stored := "published" if state.get("published") else "resize") != self.preprocessing:
+            self.preprocessing, self._network = stored, None
 
     def _encoded(self, images: Split) -> Split:
         return Split(_Features(self, images), images.targets, images.groups, images.units, names=images.sample_names())
@@ -67,7 +78,14 @@ class FrozenFeatures(Source):
         ):
             if self._network is None:
                 with forked_rng(torch.device("cpu")):
-                    network = build_model(self.model, images.shape[1:], 2, pretrained=True, input_size=self.input_size)
+                    network = build_model(
+                        self.model,
+                        images.shape[1:],
+                        2,
+                        pretrained=True,
+                        input_size=self.input_size,
+                        preprocessing=self.preprocessing,
+                    )
                 self._network = network.eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
             return forward_with_features(self._network, images.to(self.device))[1].cpu()
 

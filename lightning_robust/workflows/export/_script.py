@@ -31,13 +31,15 @@ _CONSTRUCTORS: dict[type, str] = {
         self.scale, self.norm_offset = scale, norm_offset
 """,
     TimmClassifier: """class TimmClassifier(nn.Module):
-    def __init__(self, size, channels, arguments):
+    def __init__(self, size, channels, arguments, preprocessing, crop):
         import timm
 
         super().__init__()
         self.size, self.backbone = size, timm.create_model(**arguments)
         self.register_buffer("mean", torch.zeros(channels, 1, 1))
         self.register_buffer("std", torch.ones(channels, 1, 1))
+        self.preprocessing, self.crop = preprocessing, crop
+        self.register_buffer("always_crops", None if preprocessing == "resize" else torch.zeros(()))
 """,
 }
 
@@ -90,7 +92,7 @@ def _expression(layer: Any, classes: dict[type, str], depth: int) -> str:
     elif kind in (CentrePixels, ResidualBlock):
         classes[kind] = inspect.getsource(kind)
     if kind is TimmClassifier:
-        return f"TimmClassifier({layer.size!r}, {len(layer.mean)}, {layer.timm_arguments!r})"
+        return f"TimmClassifier{(layer.size, len(layer.mean), layer.timm_arguments, layer.preprocessing, layer.crop)!r}"
     if kind is CosineHead:
         return f"CosineHead({layer.in_features}, {layer.out_features}, {layer.scale!r}, {layer.norm_offset!r})"
     if kind is ResidualBlock:

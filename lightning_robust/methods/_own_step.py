@@ -1,0 +1,73 @@
+"""A subclass's `training_step` and `configure_optimizers`, written for Lightning's automatic loop."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from lightning_robust._lightning import attached_trainer
+from lightning_robust._passes import frozen_statistics
+from lightning_robust.methods._overrides import STEP_CALLS
+from lightning_robust.methods._random_streams import random_rewinder
+from lightning_robust.protocols import is_private
+
+
+def run_own_step(module: Any, step: Callable[[], Any]) -> Any:
+    """Call a subclass's `training_step`, and train on the loss that it returns if it has taken no step itself."""
+    if (trainer := attached_trainer(module)) is None or not trainer.training:
+        return step()
+    module._reached.difference_update(STEP_CALLS)
+    rewind, steps_before = random_rewinder(module.device), module.global_step
+    output = step()
+    loss = _loss_in(output)
+    is_manual = "manual_backward" in module._reached or module.global_step != steps_before
+    if "training_step" in module._reached or (loss is None and not is_manual and not module._has_own_loss):
+        return output
+    if is_private(module):
+        raise TypeError(
+            f"The `training_step` of {type(module).__name__} bypasses the private step. Call "
+            "`super().training_step`, and pass the loss of each record as `criterion`."
+        )
+    if is_manual:
+        return output
+
+    def repeat() -> Tensor:
+        rewind()
+        # `log_dict` goes through `log`, which the first pass has called already.
+        vars(module)["log"] = lambda *_, **__: None
+        try:
+            with frozen_statistics(module):
+                return _loss_in(step())
+        finally:
+            del vars(module)["log"]
+
+    module._has_own_loss, descended = True, loss
+    if loss is not None and "objective" not in module._reached:
+        descended = None if len(module.penalties) else module._from_scalar_loss(loss, repeat)
+        if descended is None:
+            raise TypeError(
+                f"The `training_step` of {type(module).__name__} returns a loss of its own, to which the method or "
+                "its penalties cannot be applied: only ERM and SAM without penalties work from that. Override "
+                "`training_loss` or `task_loss` instead, or return `super().training_step(batch, batch_idx)`."
+            )
+    module._advance(trainer.fit_loop.batch_idx, partial(module._backward, descended))
+    return {**output, "loss": loss.detach()} if isinstance(output, Mapping) and loss is not None else output
+
+
+def run_own_optimizers(module: Any, configure: Callable[[], Any]) -> Any:
+    """Call a subclass's `configure_optimizers`, and keep the ``monitor`` that Lightning drops in manual mode."""
+    entries = [configured := configure()]
+    for entry in entries:
+        if isinstance(entry, dict):
+            module.scheduler_monitor = entry.pop("monitor", None) or module.scheduler_monitor
+            entries.append(entry.get("lr_scheduler"))
+        elif isinstance(entry, list | tuple):
+            entries.extend(entry)
+    return configured
+
+
+def _loss_in(output: Any) -> Any:
+    """The loss to descend in what a `training_step` returned, or None."""
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return loss if isinstance(loss, Tensor) and loss.requires_grad else None
