@@ -40,7 +40,7 @@ def strays(source, theirs, inherited):
 @pytest.fixture(scope="module")
 def names():
     folder = Path(lightning.pytorch.__file__).parent
-    own = defined_in(*(ROOT / "lightning_robust/methods").glob("*.py"))
+    own = defined_in(*(ROOT / "lightning_robust").glob("*/*.py"))
     inherited = defined_in(folder / "core/module.py", *folder.glob("core/mixins/*.py"))
     return (defined_in(*folder.rglob("*.py")) - own) | inherited, inherited
 
@@ -79,5 +79,6 @@ def test_a_mistake_in_a_users_hook_is_not_blamed_on_lightning():
     module = Mistaken()
     module.trainer = quiet_trainer()
     module.trainer.strategy.connect(module)
+    module.trainer.predicting = True
     with pytest.raises(AttributeError, match="misspelt"):
         through_transfer_hooks(module, [])
