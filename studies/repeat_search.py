@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_robust.config._specs import build, with_arguments
+from lightning_robust.config._specs import Spec
 from lightning_robust.reports import private_search
 from lightning_robust.workflows.compare._comparison import estimate
 from lightning_robust.workflows.compare._tables import format_estimate
@@ -22,11 +22,11 @@ SEARCH_OPTIONS = ("trainer", "mean_runs", "distribution", "monitor")
 
 def main(config_path: Path, repeats: int) -> None:
     config = yaml.safe_load(config_path.read_text())
-    data = build(config["data"], LightningDataModule)
+    data = Spec(config["data"]).build(LightningDataModule)
     options = {name: config[name] for name in SEARCH_OPTIONS}
     print("| floor | balanced accuracy (%) | worst class accuracy (%) | total ε |\n| --- | --- | --- | --- |")
     for floor in (0.0, 0.1):
-        method = with_arguments(config["model"], {"clipping": {"init_args": {"lower_bound": floor}}})
+        method = Spec(config["model"]).updated({"clipping": {"init_args": {"lower_bound": floor}}}).source
         winners = [private_search(method, data, config["candidates"], **options) for _ in range(repeats)]
         tester = Trainer(devices=1, logger=False, enable_progress_bar=False)
         scores = [tester.test(winner.module, data, verbose=False)[0] for winner in winners]

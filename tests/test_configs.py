@@ -1,4 +1,4 @@
-"""Every shipped config runs through the real command, with the digits and a small network standing in."""
+"""Every shipped config builds its own networks, without weights, and runs through the real command on the digits."""
 
 import json
 import runpy
@@ -8,9 +8,11 @@ import pytest
 import torch
 import yaml
 from lightning.pytorch import LightningDataModule, LightningModule
+from torchvision.transforms.v2 import Compose
 
 from lightning_robust.cli import main
-from lightning_robust.config._specs import build
+from lightning_robust.config._specs import Spec
+from lightning_robust.models import build_model
 from tests.support import ROOT
 
 CONFIGS = {str(path.relative_to(ROOT / "configs")): path for path in sorted((ROOT / "configs").rglob("*.yaml"))}
@@ -31,8 +33,6 @@ STAND_INS = {
     "corruptions": ["gaussian_noise"],
 }
 TIED_TO_THE_ORIGINAL = {
-    "pretrained",
-    "model_options",
     "num_classes",
     "class_order",
     "test_names",
@@ -41,6 +41,97 @@ TIED_TO_THE_ORIGINAL = {
     "augmentation",
     "persistent_workers",
 }
+SMALL_NETWORKS = ("linear", "mlp", "cnn", "strided_cnn")
+#: The channels, side and classes of each source as published. A table has no side.
+SOURCES = {
+    "Digits": (1, 8, 10),
+    **dict.fromkeys(["MNIST", "FashionMNIST"], (1, 28, 10)),
+    "CIFAR10": (3, 32, 10),
+    "CIFAR100": (3, 32, 100),
+    "TinyImageNet": (3, 64, 200),
+    "ImageNetLT": (3, 224, 1000),
+    "INaturalist2018": (3, 224, 8142),
+    "ImageFolder": (3, 32, 100),
+    "UTKFace": (3, 64, 2),
+    **dict.fromkeys(["CelebA", "FairFace", "LFW"], (3, 224, 2)),
+    "CheXpert": (1, 224, 2),
+    **dict.fromkeys(["Adult", "Dutch", "Table"], (100, None, 2)),
+}
+
+
+def read(name):
+    return yaml.safe_load(CONFIGS[name].read_text())
+
+
+def sample_of(source):
+    """One blank sample of `source`, as a batch, and the number of classes."""
+    name, arguments = source["class_path"], source.get("init_args", {})
+    if name == "FrozenFeatures":
+        images, classes = sample_of(arguments["source"])
+        options = {"pretrained": True, "download": False, "input_size": arguments.get("input_size")}
+        with torch.device("meta"):
+            network = build_model(arguments["model"], images.shape[1:], 0, **options).eval()
+        return torch.zeros(network(images.to("meta")).shape), classes
+    channels, side, classes = SOURCES[name]
+    sides = [] if side is None else [arguments.get("size", side)] * 2
+    return torch.zeros(1, arguments.get("channels", channels), *sides), classes
+
+
+def facts_of(data):
+    """The shape that the config's own transforms give a sample of its own source."""
+    built = Spec(data).build(LightningDataModule)
+    arguments = data.get("init_args", {})
+    arguments = arguments.get("datamodule", data).get("init_args", {})
+    (sample,), classes = sample_of(arguments.get("source", {"class_path": "Digits"}))
+    shapes = set()
+    for transforms in (built.eval_transform, built.augmentation):
+        if transforms and transforms is not True:
+            shapes.add(Compose(transforms if isinstance(transforms, list) else [transforms])(sample).shape)
+    (shape,) = shapes or {sample.shape}
+    return {"input_shape": tuple(shape), "num_classes": classes}
+
+
+def methods_of(config):
+    """Every method that the config can train, with every candidate."""
+    entries = dict(config.get("methods", {}))
+    if "model" in config:
+        entries["model"] = {"model": config["model"], "candidates": config.get("candidates", [])}
+    for entry in [*entries.values(), *config.get("others", {}).values()]:
+        entry = entry if isinstance(entry, dict) else {"model": entry}
+        method = Spec.read(entry.get("model", entry.get("class_path")), "model").updated(entry.get("init_args", {}))
+        method = method.updated(config.get("shared", {}), as_defaults=True)
+        yield from (method.updated(candidate) for candidate in entry.get("candidates") or [{}])
+
+
+def build_networks(config):
+    facts = facts_of(config.get("data", {"class_path": "SourceDataModule"}))
+    for method in methods_of(config):
+        module = method.build(LightningModule).to("meta")
+        with torch.device("meta"):
+            network = module.build(facts, download=False).model.eval()
+            assert network(torch.zeros(2, *facts["input_shape"])).shape == (2, facts["num_classes"])
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_config_builds_its_own_networks(name, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    build_networks(read(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("papers/car/imagenet_lt.yaml", {"input_sise": 224}, "input_sise"),
+        ("papers/car/imagenet_lt.yaml", {"num_heads": 7}, "divisible"),
+        ("papers/mcat/cifar10_lt.yaml", {"hidden": [64]}, "hidden"),
+        ("studies/privacy_adult.yaml", {"channels": [8]}, "channels"),
+    ],
+)
+def test_wrong_model_options_are_noticed(name, options, message):
+    config = read(name)
+    (config["shared"] if "methods" in config else config["model"]["init_args"])["model_options"] = options
+    with pytest.raises((TypeError, ValueError, AssertionError), match=message):
+        build_networks(config)
 
 
 def on_digits(value):
@@ -50,12 +141,14 @@ def on_digits(value):
         return value
     if value.get("class_path") == "AutoAttack":
         return value | {"init_args": value.get("init_args", {}) | {"steps": 2, "queries": 2}}
+    name = value.get("model")
+    if isinstance(name, str) and name.islower() and not name.endswith(".yaml") and name not in SMALL_NETWORKS:
+        value = {key: item for key, item in value.items() if key not in ("pretrained", "model_options")}
+        value["model"] = "cnn"
     result = {}
     for key, item in value.items():
         if key in STAND_INS:
             result[key] = STAND_INS[key]
-        elif key == "model" and isinstance(item, str) and item.islower() and not item.endswith(".yaml"):
-            result[key] = "cnn"
         elif key == "group_severities":
             result[key] = dict(zip(["light strokes", "heavy strokes"], item.values(), strict=False))
         elif key == "class_counts":
@@ -75,11 +168,7 @@ def run(command, config):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_config_runs(name, tmp_path):
     (tmp_path / "configs").symlink_to(ROOT / "configs")
-    config = yaml.safe_load(CONFIGS[name].read_text())
-    # The settings as shipped must be valid too; building reads no files.
-    for key, base in (("model", LightningModule), ("data", LightningDataModule)):
-        if "class_path" in config.get(key, ()):
-            build(config[key], base)
+    config = read(name)
     small = on_digits(config)
     small["trainer"] = small.get("trainer", {}) | SHORT | ON_CPU | QUIET
     if "methods" in config:
@@ -98,7 +187,7 @@ def test_config_runs(name, tmp_path):
 
 
 def test_a_search_is_repeated_with_and_without_the_floor(capsys):
-    config = on_digits(yaml.safe_load(CONFIGS["studies/privacy_search.yaml"].read_text()))
+    config = on_digits(read("studies/privacy_search.yaml"))
     Path("search.yaml").write_text(yaml.safe_dump(config | {"trainer": {"max_steps": 2}, "mean_runs": 1.01}))
     runpy.run_path(str(ROOT / "studies/repeat_search.py"))["main"](Path("search.yaml"), 2)
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:]]

@@ -13,6 +13,8 @@ from tests.contract import methods as entries
 class Case:
     """`arguments` exercise all of a method's state on `tests.support.blobs` within four epochs.
 
+    With them, it must train differently from ERM and from `baseline`.
+
     With `zero_strength` on top, the method must train exactly like `baseline(**baseline_arguments())`. Leave it
     None only for a method that has no such setting.
     """

@@ -15,8 +15,9 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, Subset
 
 import lightning_robust
-from lightning_robust import RobustModule
+from lightning_robust import ERM, RobustModule
 from lightning_robust.methods._random_streams import seed_batch
+from lightning_robust.privacy import ConstantClipping
 from tests.contract.cases import METHODS, build, case
 from tests.support import blobs, flat_weights, loader, network, quiet_trainer, run_on_ranks
 
@@ -37,9 +38,19 @@ def fit(module, data=None, *, ckpt_path=None, **options):
     return trainer
 
 
-def test_is_public_and_manual(name):
+def test_is_public_and_steps_its_own_optimizer(name):
     assert getattr(lightning_robust, name) is METHODS[name]
-    assert build(name, network()).automatic_optimization is False
+    module, moved = build(name, network()), []
+
+    def training_step(*arguments):
+        before = flat_weights(module.model)
+        loss = METHODS[name].training_step(module, *arguments)
+        moved.append(not torch.equal(flat_weights(module.model), before))
+        return loss
+
+    module.training_step = training_step
+    fit(module, max_steps=2)
+    assert moved == [True, True]
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
@@ -60,6 +71,51 @@ def test_equals_its_baseline_at_zero_strength(name):
     for module in (method, baseline):
         fit(module, max_epochs=3)
     assert_close(flat_weights(method.model), flat_weights(baseline.model))
+
+
+def trained_logits(make):
+    """With nothing but the objective to tell two methods apart.
+
+    There is no dropout to notice other random draws, every batch is the whole data, and Adam ignores a loss's scale.
+    """
+    module = make(network(), optimizer=partial(Adam, lr=0.02))
+    fit(module, loader(48, 48), max_epochs=8)
+    logits = module.eval()(blobs(seed=1).tensors[0]).detach()
+    return logits - logits.mean(1, keepdim=True)
+
+
+def assert_trains_differently(method, baseline):
+    own, plain = trained_logits(method), trained_logits(baseline)
+    assert (own - plain).norm() > 1e-3 * plain.norm(), "the method trains like its baseline"
+
+
+def test_differs_from_erm_and_its_baseline_at_full_strength(name):
+    setup = case(name)
+    assert_trains_differently(partial(build, name), ERM)
+    if setup.baseline is not ERM:
+        assert_trains_differently(partial(build, name), partial(setup.baseline, **setup.baseline_arguments()))
+
+
+class Inert(RobustModule):
+    """Looks like a method, and is ERM: its attack is unused, its penalty detached, and its weight only a scale."""
+
+    def training_loss(self, batch):
+        attacked = batch.inputs + 0.1 * torch.randn_like(batch.inputs)
+        return 3 * self.objective(self.model, batch) + self.model(attacked).detach().square().mean()
+
+
+@pytest.mark.parametrize(
+    "inert",
+    [
+        Inert,
+        partial(build, "SAM", rho=0.0),
+        partial(build, "DPSGD", noise_multiplier=1e-9, clipping=ConstantClipping(1e3)),
+    ],
+    ids=["its own", "switched off", "neither clipped nor noisy"],
+)
+def test_a_method_that_is_erm_fails_the_contract(inert):
+    with pytest.raises(AssertionError, match="trains like its baseline"):
+        assert_trains_differently(inert, ERM)
 
 
 def test_loop_equals_the_automatic_one(name):

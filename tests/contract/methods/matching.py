@@ -8,6 +8,7 @@ CASES = {
         arguments=lambda: {"covariance": AttackEstimator(PGD(eps=0.05, steps=2), rank=2)},
         zero_strength=lambda: {"weight": 0.0},
     ),
-    "CORAL": Case(zero_strength=lambda: {"weight": 0.0}),
+    # The groups are alike here, so the default weight would leave CORAL all but equal to ERM.
+    "CORAL": Case(arguments=lambda: {"weight": 1000.0}, zero_strength=lambda: {"weight": 0.0}),
     "IRMv1": Case(zero_strength=lambda: {"weight": 0.0}),
 }
