@@ -2,10 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint notebooks benchmarks
+.PHONY: demo quick test lint notebooks benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning-robust demo
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal --quick
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal

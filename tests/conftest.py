@@ -1,5 +1,6 @@
 import logging
 import os
+from pathlib import Path
 
 # Test processes run side by side, so each keeps to one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -25,6 +26,27 @@ UNPATCHED = {
     for loader_class in (torch.utils.data.DataLoader, torch.utils.data.BatchSampler)
     for name in ("__init__", "__setattr__", "__delattr__")
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only the first case of each test that is not slow")
+
+
+# Before pytest applies `-m`, which must see the marks.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    slow = tuple(line for line in Path(__file__).with_name("slow.txt").read_text().splitlines() if line)
+    for item in items:
+        if item.nodeid.startswith(slow):
+            item.add_marker(pytest.mark.slow)
+    if config.getoption("--quick"):
+        first = {}
+        for item in items:
+            if not item.get_closest_marker("slow"):
+                first.setdefault(item.nodeid.partition("[")[0], item)
+        kept = set(first.values())
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = first.values()
 
 
 def pytest_runtest_setup(item):

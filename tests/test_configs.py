@@ -12,6 +12,7 @@ from torchvision.transforms.v2 import Compose
 
 from lightning_robust.cli import main
 from lightning_robust.config._specs import Spec
+from lightning_robust.facts import DataFacts
 from lightning_robust.models import build_model
 from tests.support import ROOT
 
@@ -88,7 +89,7 @@ def facts_of(data):
         if transforms and transforms is not True:
             shapes.add(Compose(transforms if isinstance(transforms, list) else [transforms])(sample).shape)
     (shape,) = shapes or {sample.shape}
-    return {"input_shape": tuple(shape), "num_classes": classes}
+    return DataFacts({"input_shape": tuple(shape), "num_classes": classes})
 
 
 def methods_of(config):
@@ -106,10 +107,10 @@ def methods_of(config):
 def build_networks(config):
     facts = facts_of(config.get("data", {"class_path": "SourceDataModule"}))
     for method in methods_of(config):
-        module = method.build(LightningModule).to("meta")
+        module = method.build(LightningModule)
         with torch.device("meta"):
             network = module.build(facts, download=False).model.eval()
-            assert network(torch.zeros(2, *facts["input_shape"])).shape == (2, facts["num_classes"])
+            assert network(torch.zeros(2, *facts.input_shape)).shape == (2, facts.num_classes)
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -332,6 +332,7 @@ def callback(name):
 # Audits
 
 CLEAN_HEADLINES = ("accuracy", "balanced_accuracy", "worst_class_accuracy", "worst_group_accuracy")
+AUDITS = ["table", "private table against a baseline", "images"]
 CLEAN_ONLY = {"corruptions": [], "attack_budgets": [], "verbose": False}
 
 
@@ -439,6 +440,6 @@ OBSERVATIONS = {
     "splits": (split, list(SPLITS)),
     "checkpoints": (checkpoint, list(FITS)),
     "callbacks": (callback, list(CALLBACKS)),
-    "audits": (audited, ["table", "private table against a baseline", "images"]),
+    "audits": (audited, AUDITS),
     "commands": (command_line, list(COMMANDS)),
 }

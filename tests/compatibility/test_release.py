@@ -51,15 +51,38 @@ def test_a_difference_is_noticed_and_an_addition_is_not():
     assert list(differences(old, {"rows": old["rows"], "name": "a"})) == ["/free is gone"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "name"), [(kind, name) for kind, (_, names) in seen.OBSERVATIONS.items() for name in names]
-)
-def test_answers_are_those_of_the_release(kind, name):
+def assert_answers_as_released(kind, name):
     observe, _ = seen.OBSERVATIONS[kind]
     assert_kept(read_json(RELEASE / f"{kind}.json")[name], observe(name))
 
 
+@pytest.mark.parametrize("name", seen.SPLITS)
+def test_splits_hold_out_the_same_rows(name):
+    assert_answers_as_released("splits", name)
+
+
+@pytest.mark.parametrize("name", seen.FITS)
+def test_stored_checkpoints_predict_and_score_the_same(name):
+    assert_answers_as_released("checkpoints", name)
+
+
+@pytest.mark.parametrize("name", seen.CALLBACKS)
+def test_standalone_callbacks_log_the_same(name):
+    assert_answers_as_released("callbacks", name)
+
+
+@pytest.mark.parametrize("name", seen.AUDITS)
+def test_audits_keep_their_keys_and_clean_figures(name):
+    assert_answers_as_released("audits", name)
+
+
+@pytest.mark.parametrize("name", seen.COMMANDS)
+def test_commands_read_their_flags_the_same(name):
+    assert_answers_as_released("commands", name)
+
+
 @pytest.mark.parametrize("path", FIXES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.slow
 def test_a_stored_fix_trains(path):
     seen.write_training_files()
     run("fit", "--config", path, "--trainer.max_epochs=1", *QUIET)
@@ -130,6 +153,7 @@ def test_a_stored_search_is_scored_and_not_spent_again(capsys):
     assert read_json("search/search.json") == stored
 
 
+@pytest.mark.slow
 def test_the_same_search_costs_the_same():
     seen.write_training_files()
     run("search", "-c", RELEASE / "search/search.yaml", "--output_dir=search")

@@ -180,7 +180,7 @@ def test_batch_norm_sees_each_batch_once_and_frozen_layers_stay_frozen(name):
 def test_loads_safely_with_nothing_typed_again(name):
     module = build(name, "mlp", optimizer=sgd)
     fit(module, max_epochs=4).save_checkpoint("a.ckpt")
-    assert torch.load("a.ckpt", weights_only=True)["lightning_robust"]["format_version"] == 1
+    assert torch.load("a.ckpt", weights_only=True)["lightning_robust"]["format_version"] == 2
     loaded = RobustModule.load_from_checkpoint("a.ckpt")
     assert type(loaded) is METHODS[name]
     assert_close(loaded.state_dict(), module.state_dict(), rtol=0, atol=0, equal_nan=True)

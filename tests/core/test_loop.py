@@ -254,13 +254,15 @@ def test_the_other_lightning_package_is_refused_with_the_fix():
         pytorch_lightning.Trainer(logger=False).fit(ERM(), loader())
 
 
-def test_sharded_strategies_are_refused_by_name():
-    from lightning.pytorch.strategies import FSDPStrategy
+@pytest.mark.parametrize("name", ["FSDPStrategy", "ModelParallelStrategy"])
+def test_sharded_strategies_are_refused_by_name(name, monkeypatch):
+    from lightning.pytorch import strategies
 
-    module, trainer = ERM(), quiet_trainer()
-    trainer._accelerator_connector.strategy = FSDPStrategy()
-    module.trainer = trainer
-    with pytest.raises(ValueError, match=r"FSDPStrategy.*'ddp'"):
+    module = ERM()
+    module.trainer = quiet_trainer()
+    # Without a GPU, Lightning would refuse FSDP before the module could.
+    monkeypatch.setattr(type(module.trainer), "strategy", getattr(strategies, name)())
+    with pytest.raises(ValueError, match=rf"{name}.*'ddp'"):
         module.setup("fit")
 
 

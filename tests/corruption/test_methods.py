@@ -60,11 +60,19 @@ def test_fairsam_step():
     assert_close(step_of(FairSAM, rho=0.5)[0], fairsam_step(model, sharpness, 0.5, 0.5))
 
 
-def test_second_order_fairsam_step(monkeypatch):
-    sharpness = torch.rand(12)
-    monkeypatch.setattr("lightning_robust.methods.fairsam.second_order_sharpness", lambda *_, **__: sharpness)
-    step, _ = step_of(FairSAM, rho=0.5, sharpness="second_order")
-    assert_close(step, fairsam_step(network(), sharpness, 0.0, 0.5))
+def test_second_order_fairsam_step():
+    class Watched(FairSAM):
+        def training_loss(self, batch):
+            self.stream = torch.get_rng_state()
+            return super().training_loss(batch)
+
+    step, module = step_of(Watched, rho=0.5, sharpness="second_order", probe_std=0.1)
+    torch.set_rng_state(module.stream)
+    model = network()
+    probe = 0.1 * parameters_to_vector([torch.randn_like(weight) for weight in model.parameters()])
+    ahead, behind = (losses_of(moved(model, sign * probe, probe.norm())) for sign in (1, -1))
+    sharpness = ((ahead + behind - 2 * losses_of(model)) / (ahead - behind)).abs().detach()
+    assert_close(step, fairsam_step(model, sharpness, 0.0, 0.5))
 
 
 def test_second_order_sharpness_of_a_quadratic_has_its_closed_form():

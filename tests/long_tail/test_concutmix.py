@@ -53,26 +53,35 @@ def test_the_contrastive_term_averages_each_class():
     assert_close(balanced_contrastive_loss(*arguments, 0.1), naive_contrast(*arguments))
 
 
-@pytest.mark.parametrize("progress", [0.4, 0.6])
-def test_the_whole_loss_follows_its_definition(progress, monkeypatch):
-    module = fitted(mix_probability=1.0, semantic_classes=2, view=lambda images: images.flip(2))
-    inputs, target, _ = blobs(6).tensors
-    mixed = Batch(inputs.roll(1, 0), 0.25 * F.one_hot(target) + 0.75 * F.one_hot(target.roll(1)))
-    monkeypatch.setattr(ConCutMix, "progress", progress)
-    monkeypatch.setattr(ConCutMix, "_mixed", lambda *_: mixed)
-    features = module.model[:-1](torch.cat([mixed.inputs, inputs.flip(2), inputs.flip(2)]))
-    embeddings, prototypes = (
-        module.projectors["features"](features),
-        module.projectors["classes"](module.model[5].weight),
-    )
-    labels = mixed.target
-    if progress > 0.5:
-        labels = torch.stack([naive_label(labels[i], embeddings[i], prototypes, 2) for i in range(6)]).detach()
-    adjusted = module(mixed.inputs) + 0.9 * (torch.tensor(COUNTS) / 100).log()
-    wanted = 2 * F.cross_entropy(adjusted, labels) + 0.6 * naive_contrast(embeddings[6:], target.repeat(2), prototypes)
-    found, weights = module.training_loss(Batch(inputs, target)), list(module.parameters())
-    assert_close(found, wanted)
-    assert_close(torch.autograd.grad(found, weights), torch.autograd.grad(wanted, weights), rtol=1e-3, atol=1e-4)
+def test_the_whole_loss_follows_its_definition_before_and_after_semantic_labels():
+    module = ConCutMix(network(), mix_probability=1.0, semantic_classes=2, view=lambda images: 0.9 - images / 2)
+    inputs, target = flat_images()[[0, 1, 2, 90, 91, 99]]
+    shown, mixes = [], []
+    module.model[0].register_forward_pre_hook(lambda _, arguments: shown.append(arguments[0]))
+
+    class Compare(Callback):
+        def on_train_batch_start(self, trainer, *_):
+            shown.clear()
+            found, weights = module.training_loss(Batch(inputs, target)), list(module.parameters())
+            mixed = shown[0]
+            # Every pixel tells its class, so the picture itself gives the labels by area.
+            labels = F.one_hot((2 * mixed).long().flatten(1), 3).float().mean(1)
+            mixes.append(bool(labels.max(1).values.min() < 1))
+            features = module.model[:-1](torch.cat([mixed, 0.9 - inputs / 2, 0.9 - inputs / 2]))
+            embeddings = module.projectors["features"](features)
+            prototypes = module.projectors["classes"](module.model[5].weight)
+            if trainer.global_step >= 3:
+                labels = torch.stack([naive_label(labels[i], embeddings[i], prototypes, 2) for i in range(6)]).detach()
+            adjusted = module(mixed) + 0.9 * (torch.tensor(COUNTS) / 100).log()
+            contrast = naive_contrast(embeddings[6:], target.repeat(2), prototypes)
+            wanted = 2 * F.cross_entropy(adjusted, labels) + 0.6 * contrast
+            assert_close(found, wanted)
+            assert_close(
+                torch.autograd.grad(found, weights), torch.autograd.grad(wanted, weights), rtol=1e-3, atol=1e-4
+            )
+
+    quiet_trainer(max_steps=5, callbacks=[Compare()]).fit(module, DataLoader(flat_images(), 8))
+    assert any(mixes[:3]) and any(mixes[3:])
 
 
 def test_labels_match_the_pasted_area_and_every_class_is_pasted_alike():
