@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 from lightning.pytorch import LightningDataModule, Trainer
 
-from lightning_robust.config._specs import Spec
+from lightning_robust.config import Spec
 from lightning_robust.reports import private_search
 from lightning_robust.workflows.compare._comparison import estimate
 from lightning_robust.workflows.compare._tables import format_estimate

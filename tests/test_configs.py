@@ -10,8 +10,9 @@ import yaml
 from lightning.pytorch import LightningDataModule, LightningModule
 from torchvision.transforms.v2 import Compose
 
+from lightning_robust import RobustModule
 from lightning_robust.cli import main
-from lightning_robust.config._specs import Spec
+from lightning_robust.config import Spec
 from lightning_robust.facts import DataFacts
 from lightning_robust.models import build_model
 from tests.support import ROOT
@@ -108,7 +109,8 @@ def build_networks(config):
     facts = facts_of(config.get("data", {"class_path": "SourceDataModule"}))
     for method in methods_of(config):
         module = method.build(LightningModule)
-        with torch.device("meta"):
+        # A method that adapts its network may read the weights, so that one gets real ones.
+        with torch.device("meta" if type(module).adapt_model is RobustModule.adapt_model else "cpu"):
             network = module.build(facts, download=False).model.eval()
             assert network(torch.zeros(2, *facts.input_shape)).shape == (2, facts.num_classes)
 
@@ -152,6 +154,8 @@ def on_digits(value):
             result[key] = STAND_INS[key]
         elif key == "group_severities":
             result[key] = dict(zip(["light strokes", "heavy strokes"], item.values(), strict=False))
+        elif key == "steps":
+            result[key] = min(item, 2)
         elif key == "class_counts":
             result[key] = (item * 10)[:10]
         elif key == "candidates":
@@ -166,12 +170,19 @@ def run(command, config):
     assert main([command, "-c", "config_under_test.yaml"]) == 0
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+def shortened(name):
+    config = on_digits(read(name))
+    return config | {"trainer": config.get("trainer", {}) | SHORT | ON_CPU | QUIET}
+
+
+# Configs that differ only in what the digits and the small network stand in for make the same run.
+DISTINCT = sorted({yaml.safe_dump(shortened(name)): name for name in CONFIGS}.values())
+
+
+@pytest.mark.parametrize("name", DISTINCT)
 def test_config_runs(name, tmp_path):
     (tmp_path / "configs").symlink_to(ROOT / "configs")
-    config = read(name)
-    small = on_digits(config)
-    small["trainer"] = small.get("trainer", {}) | SHORT | ON_CPU | QUIET
+    config, small = read(name), shortened(name)
     if "methods" in config:
         run("compare", small | {"seeds": 1, "tuning_seeds": 1, "output_dir": "out"})
         assert len(json.loads(Path("out/results.json").read_text())["runs"]) == len(config["methods"])

@@ -108,14 +108,6 @@ class Spec:
         return built
 
 
-def build(spec: Any, base: type) -> Any:
-    return Spec(spec).build(base)
-
-
-def with_arguments(spec: Any, arguments: Mapping[str, Any]) -> Any:
-    return Spec(spec).updated(arguments).source
-
-
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """`base` with `changes` on top. Nested settings are kept unless the change names another class."""
     result = dict(base)
