@@ -116,10 +116,15 @@ class PoissonLoader:
             is_plain: Whether `deliver` is free of the user's code.
         """
         records = self.dataset
+        self.example = deliver(records.read([0, 0])).select(slice(0))
+        if not isinstance(self.example.inputs, Tensor):
+            raise TypeError(
+                f"The inputs are a {type(self.example.inputs).__name__}, and private training needs one tensor with "
+                "a row for each record. Stack them in the dataset, and take them apart in the network."
+            )
         if self.sampler.ranks > 1:
             refuse_unequal_ranks(records, self.sampler.sample_rate, unpack, self._device)
         self.check_coupling(deliver, is_plain=is_plain)
-        self.example = deliver(records.read([0, 0])).select(slice(0))
         try:
             deliver(records.read([]))
         except (RuntimeError, ValueError, IndexError, ZeroDivisionError):

@@ -51,7 +51,7 @@ def thaw(module):
     module.model[1].requires_grad_(True)
 
 
-@pytest.mark.parametrize("change", [new_rate, new_optimizer, freeze, Thaw])
+@pytest.mark.parametrize("change", [new_rate, new_optimizer, freeze, thaw, Thaw])
 def test_each_step_clips_and_moves_what_is_trainable_then(change):
     module = private(noise_multiplier=0, clipping=ConstantClipping(0.5), insecure_seed=0)
     module.model[1].requires_grad_(change is not thaw)
