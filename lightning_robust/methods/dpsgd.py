@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_robust._checks import number, one_of, whole_number
-from lightning_robust._lightning import observe_delivered_batches, through_transfer_hooks
+from lightning_robust._lightning import attached_trainer, observe_delivered_batches, through_transfer_hooks
 from lightning_robust.batch import Batch
 from lightning_robust.checkpoint import RECORD_KEY
 from lightning_robust.methods._private_budget import (
@@ -129,7 +129,7 @@ class DPSGD(RobustModule):
         refuse_settings(trainer, self.model)
         feed = PoissonFeed(trainer, loader, self._randomness, self.sample_rate)
         plan = self._plan(trainer, feed)[0]
-        if self._trainer is not None:
+        if attached_trainer(self) is not None:
             if callable(prepare := getattr(self.criterion, "prepare", None)):
                 prepare(self.facts)
             self._checked_step(feed, noise_multiplier=0)
