@@ -1,7 +1,7 @@
 """What one layer may ask of an object from another. Each is met by having the members, without inheriting."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from torch import nn
 
@@ -44,6 +44,18 @@ class SourceBacked(Protocol):
 
     def stores_training_values(self) -> bool:
         """Whether its state holds something that was fitted on the training samples. Known after `setup`."""
+        ...
+
+    def keep_split(self, split: Mapping[str, Any] | None, *, training: bool) -> None:
+        """Hold out nothing that the model with this record has seen."""
+        ...
+
+    def record_split(self, *, private: bool) -> dict[str, Any]:
+        """What a model that is trained on it must remember."""
+        ...
+
+    def split_notes(self, split: Literal["val", "test"]) -> list[str]:
+        """What was done to keep that set held out."""
         ...
 
     def state_dict(self) -> dict[str, Any]: ...

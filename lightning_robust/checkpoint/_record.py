@@ -19,6 +19,7 @@ class RunRecord:
         task: The name of the task's class.
         facts: The `DataFacts` that were known.
         source_state: What the DataModule's source had fitted, such as a table's encoders.
+        split: Which samples were trained on and which held out, by source. A private module lists none.
         objects: The arguments that are Python objects, and so are not stored, with their types' names.
         run_seed: From which every random stream of the fit follows.
         adapted_by: Earlier methods that changed the network's layers, each as its class path and arguments.
@@ -30,6 +31,7 @@ class RunRecord:
     task: str = "Multiclass"
     facts: dict[str, Any] = field(default_factory=dict)
     source_state: dict[str, Any] | None = None
+    split: dict[str, Any] | None = None
     objects: dict[str, str] = field(default_factory=dict)
     run_seed: int = 0
     adapted_by: list[dict[str, Any]] = field(default_factory=list)
@@ -39,6 +41,9 @@ class RunRecord:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         """Keys that a method added for itself are left out."""
+        if "split" not in stored and stored.get("source_state"):
+            # Format 1 drew its split again each time. Its counts can at least show that the data has changed.
+            stored = {**stored, "split": {"source": {"class_counts": stored["facts"].get("class_counts")}}}
         return cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
 
     def to_dict(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from lightning_robust import reports
 from lightning_robust.cli._flags import flags_of
 from lightning_robust.cli._model_and_data import model_and_data, named_device
 from lightning_robust.cli._saved_models import open_model
-from lightning_robust.workflows._subject import DIFFERENT_ENCODINGS
+from lightning_robust.methods._same_data import restore_states
 
 _PYTHON_ONLY = {"datamodule", "class_names", "group_names", "class_counts", "epochs", "verbose"}
 
@@ -33,8 +33,7 @@ def audit(
     saved, data, options = model_and_data(**options)
     if baseline_ckpt_path is not None or baseline is not None:
         other = open_model(baseline_ckpt_path, baseline, data)
-        if (state := saved.data_state(data)) and other.data_state(data) not in (None, state):
-            raise ValueError(DIFFERENT_ENCODINGS)
+        restore_states([saved.data_state(data), other.data_state(data)], data)
         options = {"baseline": other.module.to(device), "baseline_name": other.name, **options}
     report = reports.audit(saved.module, data, checks=checks, epochs=saved.epochs, **{"name": saved.name, **options})
     return 0 if report.passed else 1

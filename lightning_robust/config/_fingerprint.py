@@ -23,8 +23,11 @@ LATER_ARGUMENTS: dict[str, Any] = {
     "column_names": None,
     "features": "trained",
     "group_attributes": None,
+    "keep_overlap": False,
+    "preprocessing": "published",
     "skip_damaged": False,
     "task": "multiclass",
+    "unit_names": None,
 }
 
 

@@ -2,21 +2,24 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.trainer.states import TrainerStatus
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust._distributed import rank, world_size
 from lightning_robust._passes import forked_rng
+from lightning_robust._splits import TEST, VAL
 from lightning_robust.data._augmentation import MIXINGS, CropAndFlip, EachSample, MixingCollate
-from lightning_robust.data._hold_out import hold_out, is_balanced
+from lightning_robust.data._division import Division, Draw, Samples
+from lightning_robust.data._hold_out import is_balanced
 from lightning_robust.data._local_files import local_path
 from lightning_robust.data._sampler import BALANCED_SAMPLINGS, BalancedSampler, seed_worker
 from lightning_robust.data._transfer import transfer_split
@@ -25,19 +28,20 @@ from lightning_robust.data.sources import Digits, Source, SourceData, Split
 from lightning_robust.data.sources._feature_source import FeatureSource
 from lightning_robust.data.sources._images import without_damaged
 from lightning_robust.data.sources._split import collate_stacked
+from lightning_robust.protocols import is_private
 
 # The list comes first, or jsonargparse takes it for one module when it saves a config, and loses it.
 Transforms = list[nn.Module | Callable[[Tensor], Tensor]] | nn.Module | Callable[[Tensor], Tensor]
 
-_FORMAT_VERSION = 1
-# Not the user's seed: under another seed, a run would otherwise be tested on what it had trained or tuned on.
-_TEST_SEED = 0
+# Format 1 has no split.
+_FORMAT_VERSION = 2
 
 
 class SourceDataModule(LightningDataModule):
     """Serves a source as it is. After `setup` it declares the facts that methods ask for.
 
-    `train_set`, `val_set` and `test_set` then hold the samples, without augmentation.
+    `train_set`, `val_set` and `test_set` then hold the samples, without augmentation. A trained module brings its
+    split along, so that what it has seen stays out of the held-out sets however the data has changed.
 
     Args:
         source: The dataset; the digits by default.
@@ -45,8 +49,10 @@ class SourceDataModule(LightningDataModule):
         eval_batch_size: The same outside training; `batch_size` by default.
         val_fraction: The share of the training data held out if the source has no validation set. With 0,
             `fit` runs without validation.
-        test_fraction: The share held out, first, if the source has no test set.
+        test_fraction: The share held out, first, if the source has no test set. With 1, every sample that the
+            model has not seen is tested, and there is nothing to train on.
         seed: Decides which samples are held out for validation, and which a protocol keeps.
+        keep_overlap: Keep held-out samples that were trained on, and draw the split whatever the checkpoint says.
         augmentation: True for the standard crop and flip of images, False for none, or transforms for one sample.
         eval_transform: Transforms for one sample, applied everywhere but under your own `augmentation`.
         mixing: Mix each training batch with MixUp, CutMix, or one of the two at random.
@@ -83,6 +89,7 @@ class SourceDataModule(LightningDataModule):
         val_fraction: float = 0.1,
         test_fraction: float = 0.2,
         seed: int = 0,
+        keep_overlap: bool = False,
         augmentation: bool | Transforms | None = True,
         eval_transform: Transforms | None = None,
         mixing: Literal["mixup", "cutmix", "both"] | None = None,
@@ -101,8 +108,9 @@ class SourceDataModule(LightningDataModule):
         self.batch_size = whole_number("batch_size", batch_size)
         self.eval_batch_size = None if eval_batch_size is None else whole_number("eval_batch_size", eval_batch_size)
         self.val_fraction = number("val_fraction", val_fraction, at_least=0, below=1)
-        self.test_fraction = number("test_fraction", test_fraction, at_least=0, below=1)
+        self.test_fraction = number("test_fraction", test_fraction, at_least=0, at_most=1)
         self.seed = whole_number("seed", seed, at_least=0, at_most=2**62)
+        self.keep_overlap = keep_overlap
         self.augmentation, self.eval_transform = augmentation, eval_transform
         self._own_augmentation = None
         if augmentation is not None and not isinstance(augmentation, bool):
@@ -119,7 +127,13 @@ class SourceDataModule(LightningDataModule):
         self.skipped: list[str] = []
         self.num_workers = whole_number("num_workers", num_workers, at_least=0)
         self.persistent_workers, self.pin_memory = persistent_workers, pin_memory
-        self._is_set_up = self._is_restored = self._draws_validation = False
+        self._is_set_up = self._is_restored = self._trains = self._scores_only = False
+        self._loaded: dict[str, Samples] = {}
+        self._divisions: dict[str, Division] = {}
+        # The split of the model at hand, and the one that training on these sets has made of it.
+        self._kept: Mapping[str, Any] | None = None
+        self._recorded: dict[str, Any] | None = None
+        self._warned: set[str] = set()
 
     def select_training(self, train: Split) -> Split:
         """The protocol: which of the training samples to keep, once validation is held out."""
@@ -127,7 +141,36 @@ class SourceDataModule(LightningDataModule):
 
     def holds_out_validation(self) -> bool:
         """Whether the validation set was drawn from the training data. Known after `setup`."""
-        return self._draws_validation
+        return "source" in self._loaded and VAL in self._loaded["source"].drawn
+
+    def keep_split(self, split: Mapping[str, Any] | None, *, training: bool) -> None:
+        """Hold out nothing that the model with this `record_split` has seen; None for a new model.
+
+        Args:
+            split: The model's record.
+            training: Whether it will be trained further, in which case data that is new to it is not all tested.
+        """
+        if split is not None and split == self._recorded:
+            return
+        has_changed = split != self._kept or (split is not None and training != self._trains)
+        self._kept, self._trains, self._recorded = split, training, None
+        if has_changed:
+            self._set_up_again()
+
+    def record_split(self, *, private: bool) -> dict[str, Any]:
+        """What a model that is trained on `train_set` must remember, as plain values. Call `setup` first."""
+        if private or self._recorded is None or "samples" not in self._recorded["source"]:
+            self._recorded = {name: division.record(private=private) for name, division in self._divisions.items()}
+        return self._recorded
+
+    def split_notes(self, split: Literal["val", "test"]) -> list[str]:
+        """What was done to keep that set held out, and what could not be checked. Call `setup` first."""
+        role = VAL if split == "val" else TEST
+        return [
+            note if name == "source" else f"In `{name}`: {note}"
+            for name, division in self._divisions.items()
+            for note in division.notes[role]
+        ]
 
     def stores_training_values(self) -> bool:
         """Whether its state holds something that was fitted on the training samples. Known after `setup`."""
@@ -142,29 +185,26 @@ class SourceDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         """Read the source and divide it, once. New samples to predict need none of it, given a checkpoint."""
-        if self._is_set_up or self._predicts_new_samples(stage):
+        if self._predicts_new_samples(stage):
             return
-        with forked_rng(torch.device("cpu")):
-            data = checked_data(self.source)
-            self.class_names, self.num_classes = list(data.class_names), len(data.class_names)
-            train, val, test = self._divide(data)
-            self.source.fit(train)
-            grouped = data
-            if self.test_source is not None:
-                theirs = self._read_second(self.test_source, data)
-                self.test_source.fit(theirs.train)
-                test = transfer_split(theirs, data, self.test_names or {})
-                grouped = data if data.group_names else theirs
-            self.group_names, self.group_attributes = grouped.group_names, grouped.group_attributes
-            self.train_set, self.val_set, self.test_set = (
-                split.transformed(self._eval_transform) for split in (train, val, test)
-            )
-            self._before_eval_transform = train
-            self._declare_facts()
-            self._check_training_options()
-        self._is_set_up = True
+        if self._is_running() and self._recorded is None:
+            self.keep_split(self._kept, training=self._is_running("fit"))
+        if not self._is_set_up:
+            with forked_rng(torch.device("cpu")):
+                self._make_sets()
+            if self._scores_only:
+                self.train_set = self.train_set.select(torch.arange(0))
+                self.class_counts = self.group_class_counts = None  # type: ignore[assignment]
+            self._is_set_up = True
+        # Under a Trainer, a checkpoint's split may be yet to come.
+        if not self._is_running():
+            self._warn(self.split_notes("val") + self.split_notes("test"))
 
     def train_dataloader(self) -> DataLoader:
+        self._require_training_samples()
+        if self._is_running("fit"):
+            self._warn(self.split_notes("val") + self.split_notes("test"))
+            self.record_split(private=is_private(self.trainer.lightning_module))  # type: ignore[union-attr]
         split = self._augmented()
         sampler = None if self.sampling == "shuffle" else BalancedSampler(self.train_set, self.sampling)
         per_rank = math.ceil(len(split) / world_size())
@@ -182,14 +222,16 @@ class SourceDataModule(LightningDataModule):
 
     def plain_train_dataloader(self) -> DataLoader:
         """The training samples in order, without augmentation, mixing or resampling, for scoring them."""
+        self._require_training_samples()
         return self._loader(self.train_set)
 
     def val_dataloader(self) -> Any:
-        if len(self.val_set):
-            return self._loader(self.val_set)
-        if self.trainer is not None and self.trainer.state.fn == "validate":
-            raise ValueError("There are no validation samples. Train and validate with `val_fraction` above 0.")
-        return []
+        notes = self.split_notes("val")
+        if not len(self.val_set) and self.trainer is not None and self.trainer.state.fn == "validate":
+            remedy = " ".join(notes) or "Train and validate with `val_fraction` above 0."
+            raise ValueError(f"There are no validation samples. {remedy}")
+        self._warn(notes)
+        return self._loader(self.val_set) if len(self.val_set) else []
 
     def test_dataloader(self) -> Any:
         return self._loader(self._test_samples())
@@ -208,26 +250,48 @@ class SourceDataModule(LightningDataModule):
         return self._loader(samples.transformed(self._eval_transform))
 
     def state_dict(self) -> dict[str, Any]:
-        """What the source learned, such as a table's encoders. No samples and no counts."""
-        return {
+        """What the source learned, such as a table's encoders, and under a Trainer the model's split."""
+        state = {
             "format_version": _FORMAT_VERSION,
             "source_class": type(self.source).__qualname__,
             "source": self.source.state_dict(),
         }
+        split = self._recorded or self._kept
+        if split is None or self.trainer is None:
+            return state
+        lists_samples = any("samples" in part for part in split.values())
+        return state if lists_samples and is_private(self.trainer.lightning_module) else {**state, "split": split}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("format_version") != _FORMAT_VERSION:
+        if state_dict.get("format_version") not in range(1, _FORMAT_VERSION + 1):
             raise ValueError("The checkpoint's data state has a format that this version cannot read. Upgrade it.")
+        # Lightning restores after `setup`, whose result depends on this state.
+        was_set_up = self._is_set_up
         are_tables = "encodings" in state_dict["source"] and isinstance(self.source, FeatureSource)
-        if state_dict["source_class"] != type(self.source).__qualname__ and not are_tables:
-            return
-        is_news = state_dict["source"] != self.source.state_dict()
-        self.source.load_state_dict(state_dict["source"])
-        self._is_restored = True
-        # Lightning restores after `setup`, whose result depends on the source's state.
-        if is_news and self._is_set_up:
+        if state_dict["source_class"] == type(self.source).__qualname__ or are_tables:
+            if state_dict["source"] != self.source.state_dict():
+                self._loaded, self._is_set_up, self._recorded = {}, False, None
+            self.source.load_state_dict(state_dict["source"])
+            self._is_restored = True
+        if "split" in state_dict:
+            self.keep_split(state_dict["split"], training=self._is_running("fit"))
+        if was_set_up and not self._is_set_up:
+            self.setup()
+
+    def _set_up_again(self) -> None:
+        if self._is_set_up:
             self._is_set_up = False
             self.setup()
+
+    def _is_running(self, stage: str | None = None) -> bool:
+        state = None if self.trainer is None else self.trainer.state
+        return state is not None and state.status == TrainerStatus.RUNNING and stage in (None, state.fn)
+
+    def _warn(self, notes: list[str]) -> None:
+        for note in notes:
+            if note not in self._warned:
+                self._warned.add(note)
+                warnings.warn(note, stacklevel=3)
 
     def _predicts_new_samples(self, stage: str | None) -> bool:
         return stage == "predict" and self.predict_path is not None
@@ -237,17 +301,51 @@ class SourceDataModule(LightningDataModule):
         if self.test_source is not None:
             self.test_source.download()
 
-    def _divide(self, data: SourceData) -> tuple[Split, Split, Split]:
-        train, val, test = data.train, data.val, data.test
-        self._is_balanced = is_balanced(train.targets.bincount(minlength=self.num_classes))
-        if test is None:
-            train, test = hold_out(train, self.test_fraction, _TEST_SEED)
-        self._draws_validation = val is None
-        if val is None:
-            train, val = hold_out(train, self.val_fraction, self.seed, same_per_class=self._is_balanced)
+    def _make_sets(self) -> None:
+        self._divisions, self._warned = {}, set()
+        if "source" not in self._loaded:
+            data = checked_data(self.source)
+            self._is_balanced = is_balanced(data.train.targets.bincount(minlength=len(data.class_names)))
+            self._loaded["source"] = Samples(self.source, data, same_per_class=self._is_balanced)
+        data = grouped = self._loaded["source"].data
+        self.class_names, self.num_classes = list(data.class_names), len(data.class_names)
+        division = self._divide("source", self._checked_protocol)
+        self._scores_only = not division.is_trainable
+        # Data that only serves for scoring is described as a fresh run would find it.
+        train, test = division.fresh_train if self._scores_only else division.train, division.test
+        if self.test_source is not None:
+            theirs = self._read_second(self.test_source, data)
+            self.test_source.fit(theirs.train)
+            test = division.without_seen(transfer_split(theirs, data, self.test_names or {}), theirs.unit_names)
+            grouped = data if data.group_names else theirs
+        self.group_names, self.group_attributes = grouped.group_names, grouped.group_attributes
+        self.train_set, self.val_set, self.test_set = (
+            split.transformed(self._eval_transform) for split in (train, division.val, test)
+        )
+        self._before_eval_transform = train
+        self._declare_facts()
+        self._check_training_options()
+
+    def _divide(self, name: str, protocol: Callable[[Split], Split] = lambda split: split) -> Division:
+        self._divisions[name] = Division(
+            self._loaded[name],
+            Draw(self.test_fraction, self.val_fraction, self.seed),
+            (self._kept or {}).get(name),
+            training=self._trains,
+            keep_overlap=self.keep_overlap,
+            protocol=protocol,
+        )
+        return self._divisions[name]
+
+    def _checked_protocol(self, train: Split) -> Split:
         train = self.select_training(train)
         require_every_class(train, self.class_names)
-        return train, val, test
+        return train
+
+    def _require_training_samples(self) -> None:
+        if self._scores_only:
+            cause = " ".join(self.split_notes("test")) or "Set `test_fraction` below 1."
+            raise ValueError(f"This data has no training samples for some of its classes or groups. {cause}")
 
     def _read_second(self, second: Source, data: SourceData) -> SourceData:
         is_table = data.train[0][0].ndim == 1
@@ -290,8 +388,11 @@ class SourceDataModule(LightningDataModule):
         return self.train_set
 
     def _test_samples(self) -> Split:
+        notes = self.split_notes("test")
         if not len(self.test_set):
-            raise ValueError("There are no test samples. Set `test_fraction` above 0, or give a `test_source`.")
+            remedy = " ".join(notes) or "Set `test_fraction` above 0, or give a `test_source`."
+            raise ValueError(f"There are no test samples. {remedy}")
+        self._warn(notes)
         return self.test_set
 
     def _loader(self, split: Split, *, shuffle: bool = False, **options: Any) -> DataLoader:

@@ -19,20 +19,18 @@ def random_ranks(buckets: Tensor, generator: torch.Generator) -> Tensor:
     return _ranks(buckets, order)
 
 
-def hold_out(split: Split, fraction: float, seed: int, *, same_per_class: bool = False) -> tuple[Split, Split]:
-    """The samples kept and those held out, each in the order of `split`.
+def held_out(split: Split, fraction: float, seed: int, *, same_per_class: bool = False) -> Tensor:
+    """Which samples to hold out, as a mask.
 
     Each class gives up its share (or that of the smallest class, if `same_per_class`): at least one sample,
     but never its last. Groups give in proportion. A unit goes whole to one side.
     """
     generator = torch.Generator().manual_seed(seed)
     if fraction == 0 or not len(split):
-        is_held = torch.zeros(len(split), dtype=torch.bool)
-    elif split.units is not None and len(split.units.unique()) < len(split):
-        is_held = _choose_units(split.units, split.targets, fraction, generator)
-    else:
-        is_held = _choose_samples(split, fraction, generator, same_per_class)
-    return split.select((~is_held).nonzero()[:, 0]), split.select(is_held.nonzero()[:, 0])
+        return torch.zeros(len(split), dtype=torch.bool)
+    if split.units is not None and len(split.units.unique()) < len(split):
+        return _choose_units(split.units, split.targets, fraction, generator)
+    return _choose_samples(split, fraction, generator, same_per_class)
 
 
 def _choose_samples(split: Split, fraction: float, generator: torch.Generator, same_per_class: bool) -> Tensor:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from lightning_robust._checks import whole_number
 from lightning_robust._passes import forked_rng
 from lightning_robust.data._base import SourceDataModule
-from lightning_robust.data._hold_out import hold_out
+from lightning_robust.data._division import Samples
 from lightning_robust.data._local_files import local_path
 from lightning_robust.data._transfer import transfer_split
 from lightning_robust.data._validation import check_source
@@ -73,26 +73,18 @@ class ShiftedDataModule(SourceDataModule):
         self.shifted_path, self.labelled, self.train_on_shifted = shifted_path, labelled, train_on_shifted
         self.shifted_samples = None if shifted_samples is None else whole_number("shifted_samples", shifted_samples)
 
-    def setup(self, stage: str | None = None) -> None:
-        was_set_up = self._is_set_up
-        super().setup(stage)
-        if was_set_up or not self._is_set_up:
-            return
-        self._is_set_up = False
-        with forked_rng(torch.device("cpu")):
-            train, self.shifted_val_set, self.shifted_test_set = self._second_domain()
-            order = torch.randperm(len(train), generator=torch.Generator().manual_seed(self.seed))
-            kept = order[: self.shifted_samples].sort().values
-            train = train.select(kept)
-            self.shifted_train_set = train if self.labelled else replace(train, targets=torch.full_like(kept, -1))
-            self._originals = None if self.shift is None else self.train_set.select(kept)
-            if (shape := tuple(train[0][0].shape)) != self.input_shape:
-                raise ValueError(
-                    f"The second domain's samples have shape {shape}, not {self.input_shape}. Resize them."
-                )
-            if self.train_on_shifted:
-                self._join_domains()
-        self._is_set_up = True
+    def _make_sets(self) -> None:
+        super()._make_sets()
+        train, self.shifted_val_set, self.shifted_test_set = self._second_domain()
+        order = torch.randperm(len(train), generator=torch.Generator().manual_seed(self.seed))
+        kept = order[: self.shifted_samples].sort().values
+        train = train.select(kept)
+        self.shifted_train_set = train if self.labelled else replace(train, targets=torch.full_like(kept, -1))
+        self._originals = None if self.shift is None else self.train_set.select(kept)
+        if len(train) and (shape := tuple(train[0][0].shape)) != self.input_shape:
+            raise ValueError(f"The second domain's samples have shape {shape}, not {self.input_shape}. Resize them.")
+        if self.train_on_shifted:
+            self._join_domains()
 
     def shifted_dataloader(self) -> DataLoader:
         """The second domain's training samples."""
@@ -134,18 +126,21 @@ class ShiftedDataModule(SourceDataModule):
             )
             return train, val, test
         ours = SourceData(train=self._before_eval_transform, class_names=self.class_names)
-        theirs = self._read_second(self.shifted_source, ours)
-        train, test = (theirs.train, theirs.test) if theirs.test else hold_out(theirs.train, self.test_fraction, 0)
-        train, val = (train, theirs.val) if theirs.val else hold_out(train, self.val_fraction, self.seed)
-        if not len(train):
-            raise ValueError("`shifted_source` has no training samples. To test on it alone, give it as `test_source`.")
-        self.shifted_source.fit(train)
+        if "shifted_source" not in self._loaded:
+            theirs = self._read_second(self.shifted_source, ours)
+            if not len(theirs.train):
+                raise ValueError(
+                    "`shifted_source` has no training samples. To test on it alone, give it as `test_source`."
+                )
+            given = replace(theirs, val=theirs.val or None, test=theirs.test or None)
+            self._loaded["shifted_source"] = Samples(self.shifted_source, given)
+        theirs, division = self._loaded["shifted_source"].data, self._divide("shifted_source")
 
         def fitted(part: Split) -> Split:
             adapted = transfer_split(replace(theirs, test=part), ours, {}) if len(part) else part
             return adapted.transformed(self._eval_transform)
 
-        return fitted(train), fitted(val), fitted(test)
+        return fitted(division.train), fitted(division.val), fitted(division.test)
 
     def _join_domains(self) -> None:
         first, second = self.train_set, self.shifted_train_set

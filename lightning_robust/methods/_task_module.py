@@ -1,6 +1,7 @@
 """The part of a method that is not training: it joins a network, a task, the data's facts and a checkpoint."""
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,13 @@ from lightning_robust.checkpoint._state import renamed_for
 from lightning_robust.config._arguments import NotPlainError, class_path, constructor_arguments, trusted_class
 from lightning_robust.facts import DataFacts
 from lightning_robust.methods._discovery import Discovery, declared_facts, declares_groups
-from lightning_robust.methods._same_data import TALLIES, check_same_data
+from lightning_robust.methods._same_data import (
+    TALLIES,
+    check_class_names,
+    check_same_data,
+    held_out_notes,
+    record_loaders,
+)
 from lightning_robust.models._build import UnbuiltNetwork
 from lightning_robust.models._spec import NetworkSpec
 from lightning_robust.protocols import is_private, source_backed
@@ -141,7 +148,7 @@ class TaskModule(LightningModule):
             own, self._counts_from = _without_counts(own), None
         known = {**self._meet_data(own, stage), **own}
         if stage == "fit" and (data := source_backed(getattr(self.trainer, "datamodule", None))):
-            self.record.source_state = data.state_dict()
+            self.record.source_state = {key: value for key, value in data.state_dict().items() if key != "split"}
         has_layers = not isinstance(self.model, UnbuiltNetwork)
         discover = Discovery(
             loader_source(self.trainer, stage).dataloader,
@@ -162,6 +169,27 @@ class TaskModule(LightningModule):
 
     def on_train_start(self) -> None:
         self._counts_from = self._counts_from or "fit"
+        trainer: Any = self.trainer
+        # Private training has put its own loader in the DataModule's place.
+        given = trainer.datamodule if is_private(self) else loader_source(trainer, "fit").instance
+        if (data := source_backed(given)) is not None:
+            self.record.split = data.record_split(private=is_private(self))
+            return
+        known = self.facts.known().get("class_names")
+        names = check_class_names(check_class_names(known, trainer.train_dataloader), trainer.val_dataloaders)
+        if known is None and names is not None and len(names) == self.facts.num_classes:
+            self.facts = self.facts.updated({"class_names": names})
+        if not is_private(self):
+            self.record.split = record_loaders(self.record.split, trainer.train_dataloader, trainer.val_dataloaders)
+            self._check_held_out(trainer.val_dataloaders, "val")
+
+    def on_validation_start(self) -> None:
+        if self.trainer.state.fn == "validate" and not source_backed(loader_source(self.trainer, "validate").instance):
+            self._check_held_out(self.trainer.val_dataloaders, "val")
+
+    def on_test_start(self) -> None:
+        if not source_backed(loader_source(self.trainer, "test").instance):
+            self._check_held_out(self.trainer.test_dataloaders, "test")
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -180,16 +208,24 @@ class TaskModule(LightningModule):
             )
 
     def _meet_data(self, trained: Mapping[str, Any], stage: str) -> dict[str, Any]:
-        """Have the DataModule encode inputs as in training, and return the facts that it then declares.
+        """Have the DataModule encode and divide its data as in training, and return the facts that it then declares.
 
         Lightning restores a DataModule only from a full checkpoint, and only one of the class that wrote it.
         """
         datamodule = getattr(self.trainer, "datamodule", None)
-        if self.record.source_state is not None and (data := source_backed(datamodule)):
-            data.load_state_dict(self.record.source_state)
+        if (data := source_backed(datamodule)) is not None:
+            if self.record.source_state is not None:
+                data.load_state_dict(self.record.source_state)
+            data.keep_split(self.record.split, training=stage == "fit")
         declared = declared_facts(datamodule, private=is_private(self))
         check_same_data(trained, DataFacts(declared).known(), stage)
         return declared
+
+    def _check_held_out(self, loaders: Any, split: Literal["val", "test"]) -> None:
+        """For the user's own dataloaders, from which nothing can be left out."""
+        check_class_names(self.facts.known().get("class_names"), loaders)
+        for note in held_out_notes([self.record], None, loaders, split):
+            warnings.warn(note, stacklevel=1)
 
     # Scores
 
@@ -258,7 +294,7 @@ class TaskModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = RunRecord.from_dict(read_record(checkpoint))
-        self.record.source_state = record.source_state
+        self.record.source_state, self.record.split = record.source_state, record.split
         if (trainer := attached_trainer(self)) is not None and trainer.state.fn is not None:
             self._meet_data(record.facts, trainer.state.fn.value)
         self.restore(record)
@@ -348,7 +384,10 @@ def _without_counts(facts: Mapping[str, Any]) -> dict[str, Any]:
 
 def _current_record(module: TaskModule) -> dict[str, Any]:
     objects = {**module.missing_objects, **module.record.objects}
-    return replace(module.record, facts=module.facts.known(), objects=objects).to_dict()
+    split = module.record.split
+    if split is not None and is_private(module):
+        split = {name: part for name, part in split.items() if "samples" not in part} or None
+    return replace(module.record, facts=module.facts.known(), objects=objects, split=split).to_dict()
 
 
 def _attach_record(module: TaskModule, _state: Any, _prefix: str, metadata: dict[str, Any]) -> None:

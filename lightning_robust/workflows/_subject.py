@@ -13,14 +13,9 @@ from lightning_robust._lightning import attached_trainer
 from lightning_robust.batch import Batch
 from lightning_robust.evaluation import Predictor
 from lightning_robust.methods import RobustModule
-from lightning_robust.methods._same_data import encodes_inputs
+from lightning_robust.methods._same_data import restore_data
 from lightning_robust.models._build import UnbuiltNetwork
 from lightning_robust.protocols import is_private
-
-DIFFERENT_ENCODINGS = (
-    "The two models were trained on data that was encoded differently, so one set of inputs cannot serve both. "
-    "Audit each alone, or train both with the same data settings."
-)
 
 
 class Subject(Predictor):
@@ -86,14 +81,6 @@ class Subject(Predictor):
         return dict(self.module.privacy_statement())
 
 
-def restore_encoders(subjects: Sequence[Subject], datamodule: Any) -> None:
-    """Have `datamodule` prepare inputs as in training, rather than fit a table's encoders afresh."""
-    states = [state for subject in subjects if subject.is_method and (state := subject.module.record.source_state)]
-    # An empty state matters too, to a source that may have one.
-    fitted = {state["source_class"] for state in states if state["source"]}
-    states = [state for state in states if not fitted or state["source_class"] in fitted]
-    states = states if encodes_inputs(datamodule) else []
-    if any(state["source"] != states[0]["source"] for state in states):
-        raise ValueError(DIFFERENT_ENCODINGS)
-    if states:
-        datamodule.load_state_dict(states[0])
+def restore_encoders(subjects: Sequence[Subject], datamodule: Any, *, training: bool = False) -> None:
+    """Have `datamodule` encode and divide its data as in training, rather than afresh."""
+    restore_data([subject.module.record for subject in subjects if subject.is_method], datamodule, training=training)

@@ -35,6 +35,7 @@ class Adult(FeatureSource):
         group: Written like `target`.
     """
 
+    is_benchmark = True
     drop_incomplete = True
 
     def __init__(

@@ -15,6 +15,7 @@ class SourceData:
     Attributes:
         group_attributes: Where groups are intersections, each attribute's value in every group, such as
             ``{"sex": ["f", "f", "m", "m"], "site": ["A", "B", "A", "B"]}``.
+        unit_names: What each id in the splits' `units` stands for, by which a person is recognised in other data.
     """
 
     train: Split
@@ -23,6 +24,7 @@ class SourceData:
     class_names: list[str]
     group_names: list[str] | None = None
     group_attributes: dict[str, list[str]] | None = None
+    unit_names: list[str] | None = None
 
 
 class Source(ABC):
@@ -30,6 +32,8 @@ class Source(ABC):
 
     #: Whether a mirrored image keeps its label, which decides if the standard augmentation flips.
     mirror_keeps_label: bool = True
+    #: Whether scores on it are compared with published ones, so that its sets are used whole, duplicates included.
+    is_benchmark: bool = False
 
     def download(self) -> None:  # noqa: B027
         """Fetch missing files where the publisher allows it. Runs in one process per machine."""
@@ -40,6 +44,10 @@ class Source(ABC):
 
     def fit(self, train: Split) -> None:  # noqa: B027
         """Fit encoders on the final training samples, unless `load_state_dict` has restored them."""
+
+    def was_fitted_on(self, train: Split) -> bool | None:
+        """Whether the encoders are those that `fit` would learn from `train`. None if they cannot tell."""
+        return None
 
     def load_unlabelled(self, path: Path) -> Split:
         """New samples to predict, prepared like the training ones. Their `targets` are -1."""

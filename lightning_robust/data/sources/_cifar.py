@@ -20,6 +20,7 @@ _MAX_FILE_BYTES = 1_000_000_000
 
 
 class _CifarSource(Source):
+    is_benchmark = True
     _url: ClassVar[str] = "https://www.cs.toronto.edu/~kriz/"
     _archive: ClassVar[str]
     _checksum: ClassVar[str]

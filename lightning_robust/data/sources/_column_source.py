@@ -68,6 +68,7 @@ class ColumnSource(Source):
             class_names=classes.names,
             group_names=None if groups is None else groups.names,
             group_attributes=attributes or None,
+            unit_names=None if units is None else list(map(sheet.value_key, units.names)),
         )
 
     @abstractmethod
@@ -144,6 +145,7 @@ class AnnotatedImages(ColumnSource):
 
     # Users cannot be asked to complete a publisher's files.
     drop_incomplete = True
+    is_benchmark = True
     #: Which files to get and how to lay them out, to end a message with.
     _layout: ClassVar[str]
 

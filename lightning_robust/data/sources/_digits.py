@@ -16,6 +16,7 @@ class Digits(Source):
     ink are the group ``light strokes``, and the rest ``heavy strokes``.
     """
 
+    is_benchmark = True
     mirror_keeps_label = False
 
     def load(self) -> SourceData:

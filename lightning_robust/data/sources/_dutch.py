@@ -37,6 +37,7 @@ class Dutch(FeatureSource):
         group: Written like `target`.
     """
 
+    is_benchmark = True
     drop_incomplete = True
 
     def __init__(

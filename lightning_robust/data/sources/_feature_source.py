@@ -82,6 +82,14 @@ class FeatureSource(ColumnSource):
         rows.encode(encodings)
         self._encodings = encodings
 
+    def was_fitted_on(self, train: Split) -> bool | None:
+        numeric = [encoding for encoding in self._encodings or [] if "mean" in encoding]
+        if self.fit_on is not None or not numeric or not isinstance(train.inputs, EncodedRows) or train.rows is None:
+            return None
+        again = train.inputs.fit([encoding["name"] for encoding in numeric], [], train.rows.numpy())
+        pairs = zip(numeric, again, strict=True)
+        return all(abs(old["mean"] - new["mean"]) <= 1e-9 * (old["scale"] + abs(old["mean"])) for old, new in pairs)
+
     def load_unlabelled(self, path: Path) -> Split:
         expected = [encoding["name"] for encoding in self._encodings or []] or self._expected_columns()
         sheet = self._read_file(path, expected)

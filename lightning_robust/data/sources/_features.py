@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_robust._checks import one_of, whole_number
 from lightning_robust._passes import forked_rng
+from lightning_robust._splits import Fingerprints
 from lightning_robust.data.sources._base import Source, SourceData
 from lightning_robust.data.sources._split import Split
 from lightning_robust.models import build_model, forward_with_features
@@ -46,6 +47,7 @@ class FrozenFeatures(Source):
         self.source, self.model, self.device = source, model, device
         self.input_size = None if input_size is None else whole_number("input_size", input_size)
         self.preprocessing = one_of("preprocessing", preprocessing, ("published", "resize"))
+        self.is_benchmark = source.is_benchmark
         self._network: nn.Module | None = None
 
     def download(self) -> None:
@@ -97,6 +99,9 @@ class _Features:
 
     def __len__(self) -> int:
         return len(self._images)
+
+    def fingerprints(self, rows: Tensor) -> Fingerprints:
+        return self._images.fingerprints(rows)
 
     def __getitem__(self, rows: Tensor) -> Tensor:
         wanted = rows.tolist()

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from lightning_robust._checks import whole_number
 from lightning_robust._files import printable, valid_text
+from lightning_robust._splits import Fingerprints, file_fingerprints
 from lightning_robust.data._local_files import describe_bad_download, local_path
 from lightning_robust.data.sources._split import Split
 
@@ -79,6 +80,10 @@ class ImageFiles:
             self._cache[row] = read_image(self.paths[row], self.size, self.channels, self._warned)
             self._is_cached[row] = True
         return torch.from_numpy(self._cache[rows])
+
+    def fingerprints(self, rows: Tensor) -> Fingerprints:
+        """Hashes of these files' bytes, by which a checkpoint recognises them after a move."""
+        return file_fingerprints([self.paths[row] for row in rows.tolist()])
 
     def check_present(self) -> None:
         """Name missing files now rather than in the middle of an epoch. Lists each folder once."""

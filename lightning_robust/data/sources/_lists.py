@@ -98,6 +98,7 @@ class ImageNetLT(ImageList):
         size: The side of a square, or (height, width).
     """
 
+    is_benchmark = True
     _where_from = (
         "Put ImageNet_LT_train.txt, ImageNet_LT_val.txt and ImageNet_LT_test.txt, from the authors of Large-Scale "
         "Long-Tailed Recognition in an Open World, beside the train and val folders from image-net.org."
@@ -122,6 +123,7 @@ class INaturalist2018(ImageList):
         size: The side of a square, or (height, width).
     """
 
+    is_benchmark = True
     _where_from = (
         "Put iNaturalist18_train.txt and iNaturalist18_val.txt, whose lines read `train_val2018/... 7`, beside "
         "the train_val2018 folder from github.com/visipedia/inat_comp."

@@ -21,6 +21,7 @@ _MAX_BYTES = 2_000_000_000
 
 
 class _IdxSource(Source):
+    is_benchmark = True
     _name: ClassVar[str]
     _url: ClassVar[str]
     _checksums: ClassVar[tuple[str, ...]]

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from lightning_robust._splits import Fingerprinted, Fingerprints, name_fingerprints, value_fingerprints
+
 
 class Inputs(Protocol):
     """Anything indexed like a tensor's first axis. A tensor is one; so is a lazy reader of image files."""
@@ -91,6 +93,15 @@ class Split(Dataset):
         """What to call each sample in a table: its name, else its row."""
         rows = self._rows(torch.arange(len(self))).tolist()
         return [str(row) if self.names is None else self.names[row] for row in rows]
+
+    def fingerprints(self, indices: Tensor | None = None) -> Fingerprints:
+        """What the samples are recognised by: their inputs, or their names where inputs may be costly to read."""
+        rows = self._rows(torch.arange(len(self)) if indices is None else indices)
+        if isinstance(self.inputs, Fingerprinted):
+            return self.inputs.fingerprints(rows)
+        if isinstance(self.inputs, Tensor) or self.names is None:
+            return value_fingerprints(self.inputs.__getitem__, rows)
+        return name_fingerprints(self.names[row] for row in rows.tolist())
 
     def _rows(self, indices: Tensor) -> Tensor:
         return indices if self.rows is None else self.rows[indices]

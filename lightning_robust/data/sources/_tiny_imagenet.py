@@ -28,6 +28,7 @@ class TinyImageNet(Source):
         root: The folder ``tiny-imagenet-200``, or the one above it, where the archive is downloaded and unpacked.
     """
 
+    is_benchmark = True
     _url: ClassVar[str] = "http://cs231n.stanford.edu/"
     _checksum: ClassVar[str] = "90528d7ca1a48142e341f4ef8d21d0de"
 

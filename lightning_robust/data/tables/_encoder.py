@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_robust._splits import Fingerprints, value_fingerprints
 from lightning_robust.data.tables._numbers import matches
 from lightning_robust.data.tables._sheet import Categories, Sheet
 from lightning_robust.data.tables._warnings import (
@@ -61,6 +62,10 @@ class EncodedRows:
         vectors = numbers.new_zeros(*numbers.shape[:-1], self._width + 1).scatter_(-1, hot.long(), 1.0)
         vectors[..., : numbers.shape[-1]] = numbers
         return vectors[..., :-1].contiguous()
+
+    def fingerprints(self, rows: Tensor) -> Fingerprints:
+        """Of the encoded values, which do not depend on the file's format, spellings or other columns."""
+        return value_fingerprints(self.__getitem__, rows)
 
     def is_numeric(self, name: str) -> bool:
         """Whether a column that the user said nothing about holds numbers. Refuses one that fits neither kind."""
