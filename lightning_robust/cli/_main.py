@@ -34,7 +34,7 @@ _STOPPED_STATUSES = (130, 143)
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with `argv`, or with the process's arguments, and return its exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         # Redirected output on Windows has no Greek letters, and names can hold anything.
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = list(sys.argv[1:] if argv is None else argv)

@@ -55,7 +55,7 @@ def open_model(
     stored = {} if path is None else _read_weights(path)
     if RECORD_KEY in stored:
         given: dict[str, Any] = {"model": model} if isinstance(model, nn.Module) else {}
-        return SavedModel(RobustModule.load_from_checkpoint(path, **given), checkpoint=stored)
+        return SavedModel(RobustModule.load_from_checkpoint(str(path), **given), checkpoint=stored)
     module = _named_network(model, data, options, has_weights=path is not None) if isinstance(model, str) else model
     if path is not None:
         _load_weights(module.model if isinstance(module, ERM) else module, stored.get("state_dict", stored), path)

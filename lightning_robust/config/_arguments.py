@@ -77,7 +77,8 @@ def describe(value: Any) -> Any:
 
 def constructor_fields(instance: Any) -> dict[str, Any]:
     """The arguments that `instance` was made with, from its attributes or, for a user's class, its hparams too."""
-    cls, stored = type(instance), {}
+    cls = type(instance)
+    stored: Mapping[str, Any] = {}
     if cls.__module__.split(".")[0] == _PACKAGE:
         names = _parameter_names(cls)
     else:

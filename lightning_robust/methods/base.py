@@ -27,6 +27,7 @@ from lightning_robust.losses._base import Criterion, LossFunction, per_sample_lo
 from lightning_robust.methods._loss_watch import NON_FINITE_REMEDY, LossWatch
 from lightning_robust.methods._overrides import watch_overrides
 from lightning_robust.methods._own_step import run_own_optimizers, run_own_step
+from lightning_robust.methods._prepared_state import prepare_for_state
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
 from lightning_robust.methods._task_module import TaskModule
 from lightning_robust.methods._thawing import add_thawed, average_gradients
@@ -100,6 +101,7 @@ class RobustModule(TaskModule):
                 )
         self.criterion: LossFunction = self.task.criterion() if criterion is None else criterion
         self.penalties: Any = nn.ModuleList(penalties)
+        self.register_load_state_dict_pre_hook(prepare_for_state)
         self.learning_rate = None if learning_rate is None else number("learning_rate", learning_rate, above=0)
         self.scheduler_interval = one_of("scheduler_interval", scheduler_interval, ("epoch", "step"))
         self.scheduler_monitor = scheduler_monitor

@@ -158,7 +158,7 @@ class _Runs:
         if monitor not in scores:
             logged = ", ".join(scores) or "nothing"
             raise ValueError(f"`monitor` is {monitor!r}, but validation logs {logged}. Name a key that it logs.")
-        return Phase(plan.sample_rate, plan.noise_multiplier, plan.steps), plan.delta
+        return Phase(plan.sample_rate, plan.noise_multiplier, int(plan.steps)), plan.delta
 
     def train(self, candidate: Mapping[str, Any], plan: Phase, monitor: str) -> tuple[DPSGD, float]:
         module = self._build(candidate)
