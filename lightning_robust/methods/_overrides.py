@@ -4,25 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from lightning.pytorch.core.hooks import CheckpointHooks, ModelHooks
+
 # The loop, the scores and the checkpoints live in these. If an override does not reach the library's, that runs next.
 _HOOKS = (
     "configure_callbacks",
     "setup",
     "teardown",
-    "on_fit_start",
-    "on_fit_end",
-    "on_train_start",
-    "on_train_end",
-    "on_train_epoch_start",
-    "on_train_epoch_end",
-    "on_train_batch_start",
-    "on_before_optimizer_step",
-    "on_validation_epoch_start",
-    "on_validation_epoch_end",
-    "on_test_epoch_start",
-    "on_test_epoch_end",
-    "on_save_checkpoint",
-    "on_load_checkpoint",
+    *(name for hooks in (ModelHooks, CheckpointHooks) for name in vars(hooks) if name.startswith("on_")),
 )
 #: What shows how far a user's `training_step` has taken matters into its own hands.
 STEP_CALLS = ("training_step", "objective", "manual_backward")

@@ -11,7 +11,7 @@ from lightning.fabric.utilities import cloud_io
 from lightning_robust import ERM
 from lightning_robust._lightning import through_transfer_hooks
 from tests.core.test_checkpoints import saved
-from tests.support import ROOT, quiet_trainer
+from tests.support import ROOT, loader, network, quiet_trainer
 
 DEFINITION = re.compile(r"(?:def |self\.)(_[a-z]\w*)(?:\(|: .*| = )")
 OWNERS = re.compile(r"trainer|strategy|loop|connector|plugin|saver|callback|logger|module|super\(\)", re.IGNORECASE)
@@ -73,12 +73,11 @@ def test_a_missing_name_breaks_its_own_feature(monkeypatch):
 
 def test_a_mistake_in_a_users_hook_is_not_blamed_on_lightning():
     class Mistaken(ERM):
+        def on_train_start(self):
+            through_transfer_hooks(self, [])
+
         def on_before_batch_transfer(self, batch, dataloader_idx):
             return self.misspelt
 
-    module = Mistaken()
-    module.trainer = quiet_trainer()
-    module.trainer.strategy.connect(module)
-    module.trainer.predicting = True
     with pytest.raises(AttributeError, match="misspelt"):
-        through_transfer_hooks(module, [])
+        quiet_trainer().fit(Mistaken(network()), loader())
