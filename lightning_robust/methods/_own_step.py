@@ -15,7 +15,7 @@ from lightning_robust.protocols import is_private
 
 def run_own_step(module: Any, step: Callable[[], Any]) -> Any:
     """Call a subclass's `training_step`, and train on the loss that it returns if it has taken no step itself."""
-    if (trainer := attached_trainer(module)) is None or not trainer.training:
+    if (trainer := attached_trainer(module)) is None or not trainer.training or module.automatic_optimization:
         return step()
     module._reached.difference_update(STEP_CALLS)
     rewind, steps_before = random_rewinder(module.device), module.global_step
@@ -57,7 +57,8 @@ def run_own_step(module: Any, step: Callable[[], Any]) -> Any:
 
 def run_own_optimizers(module: Any, configure: Callable[[], Any]) -> Any:
     """Call a subclass's `configure_optimizers`, and keep the ``monitor`` that Lightning drops in manual mode."""
-    entries = [configured := configure()]
+    configured = configure()
+    entries = [] if module.automatic_optimization else [configured]
     for entry in entries:
         if isinstance(entry, dict):
             module.scheduler_monitor = entry.pop("monitor", None) or module.scheduler_monitor

@@ -320,7 +320,8 @@ class RobustModule(TaskModule):
 
     def on_train_epoch_end(self) -> None:
         self._loss_watch.check(self.global_step)
-        self._step_schedulers("epoch", self.current_epoch, on_plateau=True)
+        if not self.automatic_optimization:
+            self._step_schedulers("epoch", self.current_epoch, on_plateau=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not all(weight.isfinite().all() for weight in self.model.parameters()):
