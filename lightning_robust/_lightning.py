@@ -100,10 +100,10 @@ def restore_nested_hyperparameters(inner: Any) -> None:
 
 
 @_needed_for("Reading data beside the training loop")
-def through_transfer_hooks(module: LightningModule, batch: Any) -> Any:
+def through_transfer_hooks(module: LightningModule, batch: Any, dataloader_idx: int = 0) -> Any:
     """`batch` as Lightning would hand it to a step."""
-    batch = module._on_before_batch_transfer(module.trainer.precision_plugin.convert_input(batch))
-    return module.trainer.strategy.batch_to_device(batch, module.device)
+    batch = module._on_before_batch_transfer(module.trainer.precision_plugin.convert_input(batch), dataloader_idx)
+    return module.trainer.strategy.batch_to_device(batch, module.device, dataloader_idx)
 
 
 @_needed_for("Resuming a fit")

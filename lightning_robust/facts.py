@@ -129,3 +129,9 @@ def _plain(name: str, value: Any) -> Any:
     if name == "group_attributes":
         return {str(attribute): [str(item) for item in values] for attribute, values in value.items()}
     return torch.as_tensor(value).tolist()
+
+
+def declares_groups(datamodule: Any) -> bool:
+    """Whether the DataModule says that it has groups, which are then never taken for sample indices."""
+    values = (getattr(datamodule, name, None) for name in ("num_groups", "group_names"))
+    return any(value is not None and not callable(value) for value in values)

@@ -1,9 +1,10 @@
 """Robust accuracy in validation and test."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -11,16 +12,21 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from lightning_robust._checks import one_of, whole_number
+from lightning_robust._checks import indices_in_range, one_of, whole_number
+from lightning_robust._distributed import gather_objects
 from lightning_robust._labels import hard_labels
+from lightning_robust._passes import forked_rng
 from lightning_robust.attacks import PGD, Attack
 from lightning_robust.batch import Batch
-from lightning_robust.callbacks._evaluation import EvaluationCallback, current_evaluation
+from lightning_robust.callbacks._clean_reference import prepare_batch
+from lightning_robust.callbacks._evaluation import EvaluationCallback, current_evaluation, unpack_for
 from lightning_robust.callbacks._records import Columns
-from lightning_robust.evaluation import AttackProbe, Predictor, named_loaders
+from lightning_robust.evaluation import AttackProbe, LoaderView, Predictor, named_loaders
+from lightning_robust.evaluation._labels import read_labels, stored_labels
+from lightning_robust.evaluation._subsets import stratified_subset
 from lightning_robust.facts import DataFacts
 from lightning_robust.losses._counts import read_counts
-from lightning_robust.metrics._robust import balanced_robust_accuracy, tail_robust_accuracy
+from lightning_robust.metrics._robust import tail_classes
 from lightning_robust.protocols import ProvidesAttack
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
@@ -35,7 +41,9 @@ class AttackEvaluation(EvaluationCallback):
 
     Args:
         attack: By default PGD with 20 steps, at an adversarial method's own budget and otherwise at 8/255.
-        max_samples: Attack a random subset of this size, the same one every time. For costly attacks.
+        max_samples: Attack a subset of this size, the same one every time. For costly attacks. It is drawn from
+            every class and group, and weighted so that the figures are unbiased. Of a stream without a length, the
+            first samples are attacked.
         stages: Where to run.
         dataloaders: The indices of the dataloaders to attack, if there are several. All by default.
         class_counts: Training samples per class, which say what the tail is. By default the module's or the
@@ -73,10 +81,12 @@ class AttackEvaluation(EvaluationCallback):
         self.seed = whole_number("seed", seed, at_least=0)
         self.attacks_used: tuple[str, ...] = ()
         self._loader_index = 0
-        self._subsets: dict[int, Tensor] = {}
-        self._waiting: dict[int, list[Batch]] = defaultdict(list)
+        # By dataloader: whether the subset is still to be attacked, and the subset itself.
+        self._due: set[int] = set()
+        self._subsets: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._subsets.clear()
         if self._has_default_attack:
             self.attack = pl_module.evaluation_attack() if isinstance(pl_module, ProvidesAttack) else PGD(steps=20)
         for other in trainer.callbacks:  # type: ignore[attr-defined]
@@ -93,38 +103,34 @@ class AttackEvaluation(EvaluationCallback):
             with suppress(ValueError, RuntimeError):
                 _ = facts.class_counts  # type: ignore[union-attr]
 
-    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_validation_epoch_start(trainer, pl_module)
-        self._subsets.clear()
-        self._waiting.clear()
-
-    on_test_epoch_start = on_validation_epoch_start
-
     def runs_in(self, trainer: Trainer, stage: str, dataloader_idx: int) -> bool:
         self._loader_index = dataloader_idx
         return stage in self.stages and (self.dataloaders is None or dataloader_idx in self.dataloaders)
 
     def measure(self, module: LightningModule, batch: Batch, positions: Tensor, stage: str) -> Columns:
+        trainer = module.trainer
         if self.max_samples is None:
-            return self._attack(module, [batch])
-        # The subset is spread thinly over the batches, so its samples wait until they fill one.
-        waiting = self._waiting[self._loader_index]
-        waiting.append(batch.select(torch.isin(positions, self._subset(module.trainer, self.max_samples))))
-        if sum(len(part.target) for part in waiting) < len(positions):
+            return self._attack(module, batch, positions)
+        if _has_length(self._loader(trainer, self._loader_index)) and not trainer.sanity_checking:
+            self._due.add(self._loader_index)
             return {}
-        return self._attack(module, self._waiting.pop(self._loader_index))
+        chosen = positions < self.max_samples
+        columns = self._attack(module, batch.select(chosen), positions[chosen]) if chosen.any() else {}
+        return {**columns, "served": hard_labels(batch.target)}
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        while self._waiting:
-            index, waiting = self._waiting.popitem()
-            self._records.add(index, self._attack(pl_module, waiting))
+        # A subset is spread thinly over the loop's batches, so it is read apart, in full ones.
+        for index in sorted(set().union(*gather_objects(self._due))):
+            with forked_rng(pl_module.device):
+                self._attack_subset(pl_module, index)
+        self._due.clear()
         super().on_validation_epoch_end(trainer, pl_module)
 
     on_test_epoch_end = on_validation_epoch_end
 
     def summarise(self, module: LightningModule, columns: Columns, stage: str) -> Mapping[str, Tensor | float]:
         keys = [key if self.name is None else f"{self.name}_{key}" for key in _KEYS]
-        if not columns:
+        if "robust" not in columns:
             return dict.fromkeys(keys, torch.nan)
         robust, target = columns["robust"][:, 0], columns["target"]
         if stage == "test" and module.trainer.is_global_zero:
@@ -132,31 +138,49 @@ class AttackEvaluation(EvaluationCallback):
                 f"Attacked {len(target)} samples with {', '.join(self.attacks_used)} at {self.attack.norm} budget "
                 f"{self.attack.eps:.4g}; {int(columns['masked'].sum())} had a masked gradient."
             )
-        preds, counts = torch.where(robust, target, -1), self._training_counts(module)
+        left_out = len(columns.get("served", target).unique()) - len(target.unique())
+        if left_out and not module.trainer.sanity_checking:
+            warnings.warn(
+                f"The {len(target)} attacked samples leave out {left_out} classes, and so do the robust accuracies. "
+                "Raise `max_samples`.",
+                stacklevel=1,
+            )
+        weights, counts = columns.get("weight", torch.ones(len(target))).double(), self._training_counts(module)
+        by_class = target.bincount(weights * robust, 0 if counts is None else len(counts))
+        by_class /= target.bincount(weights, len(by_class))
         figures: tuple[Tensor | float, ...] = (
-            robust.float().mean(),
-            balanced_robust_accuracy(preds, preds, target, int(target.max()) + 1),
-            torch.nan if counts is None else tail_robust_accuracy(preds, preds, target, counts),
+            (weights * robust).sum() / weights.sum(),
+            by_class.nanmean(),
+            torch.nan if counts is None else by_class[_tail(counts, target)].nanmean(),
         )
         return dict(zip(keys, figures, strict=True))
 
-    def _attack(self, module: LightningModule, parts: Sequence[Batch]) -> Columns:
-        target = torch.cat([part.target for part in parts])
-        if len(target) == 0:
-            return {}
-        probe, batch = AttackProbe([self.attack], self.seed), Batch(torch.cat([part.inputs for part in parts]), target)
-        columns = probe.measure(Predictor(module), batch, torch.arange(len(target)))
+    def _attack(self, module: LightningModule, batch: Batch, positions: Tensor) -> Columns:
+        probe = AttackProbe([self.attack], self.seed)
+        columns = probe.measure(Predictor(module), batch, positions)
         self.attacks_used = probe.names
-        return {**columns, "target": hard_labels(target)}
+        return {**columns, "target": hard_labels(batch.target)}
 
-    def _subset(self, trainer: Trainer, size: int) -> Tensor:
-        """Random positions, since a dataset may be sorted by class; the first ones if its length is unknown."""
-        if self._loader_index not in self._subsets:
-            loader = list(named_loaders(current_evaluation(trainer)[1]).values())[self._loader_index]
-            total = _count_samples(loader) or size
-            order = torch.randperm(total, generator=torch.Generator().manual_seed(self.seed))
-            self._subsets[self._loader_index] = order[:size]
-        return self._subsets[self._loader_index]
+    def _attack_subset(self, module: LightningModule, index: int) -> None:
+        trainer, prepare = module.trainer, partial(prepare_batch, module, dataloader_idx=index)
+        view = LoaderView.as_served(self._loader(trainer, index))
+        # A loader that is read as a stream has already been divided among the ranks.
+        shard = (trainer.global_rank, trainer.world_size) if view.is_indexed else (0, 1)
+        if index not in self._subsets or trainer.reload_dataloaders_every_n_epochs:
+            stored = stored_labels(view, partial(unpack_for, module), prepare=prepare)
+            target, groups = stored or read_labels(view, prepare)
+            size = -(-(self.max_samples or 0) * shard[1] // trainer.world_size)
+            target = hard_labels(target)
+            self._subsets[index] = *stratified_subset(target, groups, size, self.seed), target.unique()
+        chosen, weights, classes = self._subsets[index]
+        self._records.add(index, {"served": classes})
+        for batch, positions in view.select(chosen).shard(*shard).batches(prepare):
+            own = weights[torch.searchsorted(chosen, positions)]
+            self._records.add(index, {**self._attack(module, batch, positions), "weight": own})
+
+    @staticmethod
+    def _loader(trainer: Trainer, index: int) -> Any:
+        return list(named_loaders(current_evaluation(trainer)[1]).values())[index]
 
     def _training_counts(self, module: LightningModule) -> Any:
         if self.class_counts is not None:
@@ -167,10 +191,10 @@ class AttackEvaluation(EvaluationCallback):
         return None if callable(declared) else declared
 
 
-def _count_samples(loader: Any) -> int | None:
-    sampler = getattr(loader, "sampler", None)
-    # A sampler may leave samples out; a distributed one knows only its rank's share, but also its dataset.
-    for sized in (getattr(sampler, "dataset", sampler), getattr(loader, "dataset", None)):
-        if hasattr(sized, "__len__"):
-            return len(sized)  # type: ignore[arg-type]
-    return None
+def _has_length(loader: Any) -> bool:
+    return isinstance(getattr(loader, "dataset", loader), Sized)
+
+
+def _tail(counts: Any, target: Tensor) -> Tensor:
+    indices_in_range("label", target, len(counts))
+    return tail_classes(read_counts(counts)).cpu()

@@ -37,12 +37,18 @@ def measure_training_set(module: LightningModule, probe: CleanProbe) -> Columns:
         for batch, positions in view.shard(rank(), world_size()).batches(partial(prepare_batch, module)):
             groups = {} if batch.group is None else {"group": batch.group}
             tally.add({**probe.measure(predictor_of(module), batch, positions), **groups, "position": positions})
-    return tally.gather()
+    return with_units(tally.gather(), view)
 
 
-def prepare_batch(module: LightningModule, batch: Any) -> Batch:
+def with_units(columns: Columns, view: LoaderView) -> Columns:
+    """`columns` with the ``unit`` of each sample, if `view` has units."""
+    units = view.units
+    return columns if units is None else {**columns, "unit": units[columns["position"]]}
+
+
+def prepare_batch(module: LightningModule, batch: Any, dataloader_idx: int = 0) -> Batch:
     """A batch read outside the loop, as the running step would get it."""
-    return unpack_for(module, through_transfer_hooks(module, batch))
+    return unpack_for(module, through_transfer_hooks(module, batch, dataloader_idx))
 
 
 def _training_loader(data: Any) -> Any:

@@ -14,13 +14,13 @@ from lightning_robust._checks import indices_in_range, number, one_of, whole_num
 from lightning_robust._files import printable
 from lightning_robust._labels import hard_labels
 from lightning_robust.batch import Batch
-from lightning_robust.callbacks._clean_reference import measure_training_set, set_up_training_set
+from lightning_robust.callbacks._clean_reference import measure_training_set, set_up_training_set, with_units
 from lightning_robust.callbacks._corruption_report import CorruptionReport
-from lightning_robust.callbacks._evaluation import EvaluationCallback, predictor_of
-from lightning_robust.callbacks._records import Columns
+from lightning_robust.callbacks._evaluation import EvaluationCallback, current_evaluation, predictor_of
+from lightning_robust.callbacks._records import Columns, is_in_order
 from lightning_robust.corruptions._corrupt import Preset, check_images
 from lightning_robust.corruptions._suite import DEFAULT_CORRUPTIONS, Suite
-from lightning_robust.evaluation import CleanProbe, CorruptionProbe
+from lightning_robust.evaluation import CleanProbe, CorruptionProbe, LoaderView, named_loaders
 from lightning_robust.metrics._degradation import MOST_RESAMPLES, disparity_intervals, mean_corruption_error
 from lightning_robust.metrics._group_scores import BASE_METRICS, BaseMetric, Outcomes, group_scores, outcome_values
 from lightning_robust.metrics._tally import nanmin
@@ -125,6 +125,9 @@ class CorruptionEvaluation(EvaluationCallback):
 
     def summarise(self, module: LightningModule, columns: Columns, stage: str) -> Mapping[str, Tensor | float]:
         trainer = module.trainer
+        loader = next(iter(named_loaders(current_evaluation(trainer)[1]).values()))
+        if is_in_order(loader):
+            columns = with_units(columns, LoaderView(loader))
         uses_training_set = self.reference == "train" and not trainer.sanity_checking
         reference = measure_training_set(module, CleanProbe(self._score)) if uses_training_set else columns
         names = self._names_of(columns, reference, is_whole=not trainer.sanity_checking)
@@ -212,7 +215,9 @@ class CorruptionEvaluation(EvaluationCallback):
 
 def _outcomes(columns: Columns, name: str) -> Outcomes:
     values = columns[name] if columns[name].ndim == 3 else columns[name][:, None]
-    return Outcomes(values, columns["target"], columns.get("group", torch.zeros_like(columns["target"])))
+    return Outcomes(
+        values, columns["target"], columns.get("group", torch.zeros_like(columns["target"])), columns.get("unit")
+    )
 
 
 def _baseline_errors(errors: Mapping[str, float], corruptions: Sequence[str]) -> list[float]:

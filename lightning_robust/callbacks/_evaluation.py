@@ -8,9 +8,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lightning_robust._passes import forked_rng
-from lightning_robust.batch import Batch, unpack_batch
+from lightning_robust.batch import Batch, unpack_batch, without_sample_index
 from lightning_robust.callbacks._records import Columns, Records, log_key
 from lightning_robust.evaluation import Predictor
+from lightning_robust.facts import declares_groups
 
 
 class EvaluationCallback(Callback):
@@ -64,7 +65,7 @@ class EvaluationCallback(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         stage, _ = current_evaluation(trainer)
         for index, columns in self._records.gather().items():
-            log_figures(pl_module, self.summarise(pl_module, columns, stage), index)
+            log_figures(pl_module, self.summarise(pl_module, _with_real_groups(trainer, columns), stage), index)
         self._records = Records()
 
     on_test_epoch_end = on_validation_epoch_end
@@ -78,6 +79,13 @@ def unpack_for(module: LightningModule, batch: Any) -> Batch:
 def predictor_of(module: LightningModule) -> Predictor:
     """`module` at its Trainer's precision, which hooks do not get by themselves."""
     return Predictor(module, precision=module.trainer.precision_plugin.forward_context)
+
+
+def _with_real_groups(trainer: Trainer, columns: Columns) -> Columns:
+    """`columns` without a ``group`` that is a sample index."""
+    if declares_groups(getattr(trainer, "datamodule", None)) or without_sample_index(columns.get("group")) is not None:
+        return columns
+    return {name: values for name, values in columns.items() if name != "group"}
 
 
 def current_evaluation(trainer: Trainer) -> tuple[str, Any]:

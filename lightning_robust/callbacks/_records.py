@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, SequentialSampler
 
 from lightning_robust._distributed import gather_objects
 from lightning_robust.evaluation import Tally, named_loaders
@@ -55,6 +55,12 @@ def log_key(stage: str, metric: str, loaders: Any, loader_index: int) -> str:
         return f"{stage}/{metric}"
     name = list(named_loaders(loaders))[loader_index]
     return f"{stage}/{name}_{metric}" if isinstance(name, str) else f"{stage}/{metric}/dataloader_idx_{name}"
+
+
+def is_in_order(loader: Any) -> bool:
+    """Whether a sample's position in the loop is its row in the dataset."""
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    return type(sampler) is SequentialSampler or (type(sampler) is DistributedSampler and not sampler.shuffle)
 
 
 def _distributed_sampler(loader: Any) -> Any:

@@ -51,7 +51,7 @@ def worst(sums: Sums, alpha: float = ALPHA) -> Estimate:
     index = int(np.nanargmin(sums.mean))
     # The lower limit fails only if the truly worst stratum's own does; the upper one fails if any stratum's does.
     low, high = bounds(sums, alpha)[0], bounds(sums, alpha / sums.occupied)[1]
-    return Estimate(float(sums.mean[index]), float(np.nanmin(low)), float(np.nanmin(high)), int(sums.count[index]))
+    return Estimate(float(sums.mean[index]), float(np.nanmin(low)), float(np.nanmin(high)), int(sums.sizes[index]))
 
 
 def worst_difference(first: Sums, second: Sums, paired: Sums) -> Estimate:
@@ -71,7 +71,7 @@ def disparity(drops: Sums, alpha: float = ALPHA) -> Estimate:
         return Estimate()
     gaps = abs(_Spans.of(drops, alpha / math.comb(drops.occupied, 2))).gaps()
     low, high = max(0.0, float(gaps.low.max())), min(1.0, float(gaps.high.max()))
-    return Estimate(float(gaps.value.max()), low, high, int(drops.count.sum()))
+    return Estimate(float(gaps.value.max()), low, high, int(drops.sizes.sum()))
 
 
 def disparity_difference(first: Sums, second: Sums, halved: Sums) -> Estimate:

@@ -1,6 +1,7 @@
 """Intervals for proportions, ratios and their paired differences, from running sums alone."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 ALPHA = 0.05
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -25,31 +27,43 @@ class Sums:
     """The count, sum and sum of squares of a per-sample score, for each stratum.
 
     `lowest` is the least that the score can be: 0 for a hit, -1 for the difference of two. The most is 1.
+    Where samples are weighted or related, `count` is the number of independent ones that would tell as much, and
+    `samples` is their real number.
     """
 
     count: np.ndarray
     total: np.ndarray
     squares: np.ndarray
     lowest: float = 0.0
+    samples: np.ndarray | None = None
 
     def __getitem__(self, strata: Any) -> "Sums":
-        return Sums(self.count[strata], self.total[strata], self.squares[strata], self.lowest)
+        return self._each(lambda part: part[strata])
 
     def __len__(self) -> int:
         return len(self.count)
 
     def reshape(self, *shape: int) -> "Sums":
-        return Sums(self.count.reshape(shape), self.total.reshape(shape), self.squares.reshape(shape), self.lowest)
+        return self._each(lambda part: part.reshape(shape))
 
     def pooled(self, axis: int | None = None) -> "Sums":
         """Strata merged along `axis`, or all into one."""
-        parts = (np.atleast_1d(part.sum(axis)) for part in (self.count, self.total, self.squares))
-        return Sums(next(parts), next(parts), next(parts), self.lowest)
+        return self._each(lambda part: np.atleast_1d(part.sum(axis)))
 
     def others(self) -> "Sums":
         """For each stratum, all the others along the first axis merged."""
-        parts = (part.sum(0) - part for part in (self.count, self.total, self.squares))
-        return Sums(next(parts), next(parts), next(parts), self.lowest)
+        return self._each(lambda part: part.sum(0) - part)
+
+    def shrunk(self, factor: np.ndarray | float) -> "Sums":
+        """The same means, on `factor` times less evidence."""
+        return Sums(self.count / factor, self.total / factor, self.squares / factor, self.lowest, self.sizes)
+
+    def _each(self, change: Callable[[np.ndarray], np.ndarray]) -> "Sums":
+        return Sums(change(self.count), change(self.total), change(self.squares), self.lowest, change(self.sizes))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self.count if self.samples is None else self.samples
 
     @property
     def mean(self) -> np.ndarray:
@@ -84,7 +98,7 @@ def bounds(sums: Sums, alpha: float = ALPHA) -> tuple[np.ndarray, np.ndarray]:
 
 def each(sums: Sums, alpha: float = ALPHA) -> list[Estimate]:
     """The mean of each stratum."""
-    columns = (sums.mean, *bounds(sums, alpha), sums.count.astype(int))
+    columns = (sums.mean, *bounds(sums, alpha), sums.sizes.astype(int))
     return [Estimate(*row) for row in zip(*(column.ravel().tolist() for column in columns), strict=True)]
 
 
@@ -93,17 +107,17 @@ def overall(sums: Sums, alpha: float = ALPHA) -> Estimate:
     return each(sums.pooled(), alpha)[0]
 
 
-def balanced(sums: Sums) -> Estimate:
-    """The mean of the strata's means, with Price and Bonett's interval for a sum of independent proportions."""
+def balanced(sums: Sums, design_effect: float = 1.0) -> Estimate:
+    """The mean of the strata's means, with Price and Bonett's interval and a variance `design_effect` times theirs."""
     if sums.occupied < 2:
-        return overall(sums)
+        return overall(sums.shrunk(design_effect))
     seen = sums[sums.count > 0]
     centre, variance = _padded(seen, (2.0 if seen.lowest == 0 else 1.0) / len(seen))
     # With a few samples in each of many strata, the plain variance would be too small by (n - 1) / n.
     variance = np.where(seen.count > 1, variance * seen.count / np.maximum(seen.count - 1, 1), _widest_variance(seen))
-    value, reach = float(seen.mean.mean()), _quantile(ALPHA) * math.sqrt(variance.sum()) / len(seen)
+    value, reach = float(seen.mean.mean()), _quantile(ALPHA) * math.sqrt(design_effect * variance.sum()) / len(seen)
     low, high = max(seen.lowest, float(centre.mean()) - reach), min(1.0, float(centre.mean()) + reach)
-    return Estimate(value, min(low, value), max(high, value), int(seen.count.sum()))
+    return Estimate(value, min(low, value), max(high, value), int(seen.sizes.sum()))
 
 
 def difference(first: Estimate, second: Estimate) -> Estimate:
@@ -143,8 +157,10 @@ def lag_p_values(part: Sums, rest: Sums) -> np.ndarray:
 
     lags = part.mean < rest.mean
     values = np.ones(part.count.shape)
-    samples, hits = (part.count + rest.count)[lags], (part.total + rest.total)[lags]
-    values[lags] = hypergeom.cdf(part.total[lags], samples, hits, part.count[lags])
+    # Effective counts need not be whole, and are rounded towards no lag.
+    own, other = (np.floor(sums.count[lags] + _ROUNDING) for sums in (part, rest))
+    hits, other_hits = np.ceil(part.mean[lags] * own - _ROUNDING), np.floor(rest.mean[lags] * other + _ROUNDING)
+    values[lags] = np.nan_to_num(hypergeom.cdf(hits, own + other, hits + other_hits, own), nan=1.0)
     return values
 
 
@@ -157,7 +173,11 @@ def _padded(sums: Sums, extra: float) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _reach(slope: np.ndarray, products: np.ndarray, count: int) -> float:
-    return _quantile(ALPHA) * math.sqrt(max(0.0, slope @ products @ slope) * count / (count - 1))
+    from scipy.special import stdtrit  # Slow to import.
+
+    return float(stdtrit(count - 1, 1 - ALPHA / 2)) * math.sqrt(
+        max(0.0, slope @ products @ slope) * count / (count - 1)
+    )
 
 
 def _widest_variance(sums: Sums) -> float:

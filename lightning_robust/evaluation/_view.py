@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import (
@@ -72,6 +73,23 @@ class LoaderView:
         rows = self._all_rows()
         return [int(rows[position]) for position in self.positions.tolist()]
 
+    @property
+    def units(self) -> Tensor | None:
+        """The person or patient behind the sample at each position, if the dataset's `units` has any of them twice."""
+        dataset, rows = self._innermost()
+        units = getattr(dataset, "units", None)
+        if not isinstance(units, Tensor | np.ndarray) or units.shape != (len(dataset),):
+            return None
+        found, numbers = np.unique(np.asarray(units)[rows], return_inverse=True)
+        return torch.from_numpy(numbers) if len(found) < len(rows) else None
+
+    @property
+    def names(self) -> list[str]:
+        """What to call the sample at each position: the dataset's `sample_names()`, else its row. Not for a stream."""
+        dataset, rows = self._innermost()
+        names = dataset.sample_names() if hasattr(dataset, "sample_names") else None
+        return [str(row) if names is None else names[row] for row in rows]
+
     def samples(self, purpose: str) -> Dataset:
         """This view as a dataset. `purpose` names what needs one, for the error that a stream raises."""
         if not self.is_indexed:
@@ -138,6 +156,15 @@ class LoaderView:
                 yield (batch, positions) if keep.all() else (batch.select(keep), positions[keep])
             if wanted is not None and not (wanted >= start).any():
                 return
+
+    def _innermost(self) -> tuple[Any, Sequence[int]]:
+        """The dataset under any Subsets, and the row in it of each position."""
+        if not self.is_indexed:
+            return None, ()
+        dataset, rows = self.loader.dataset, self._all_rows()
+        while isinstance(dataset, Subset):
+            dataset, rows = dataset.dataset, [int(dataset.indices[row]) for row in rows]
+        return dataset, rows
 
     def _all_rows(self) -> Sequence[int]:
         # A sampler that lists rows may be what keeps validation samples out of training.

@@ -6,19 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Subset, TensorDataset
 
 from lightning_robust._checks import indices_in_range
 from lightning_robust._distributed import rank
 from lightning_robust._passes import evaluation_mode, forked_rng
 from lightning_robust.batch import Batch, map_inputs, without_sample_index
 from lightning_robust.evaluation import LoaderView, named_loaders
+from lightning_robust.evaluation._labels import read_labels, stored_labels
 from lightning_robust.facts import DataFacts
 from lightning_robust.tasks import Task
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
 COUNTS = ("class_counts", "group_class_counts")
-_SPOT_CHECKS = 32
 
 
 def declared_facts(datamodule: Any, *, private: bool) -> dict[str, Any]:
@@ -26,11 +25,6 @@ def declared_facts(datamodule: Any, *, private: bool) -> dict[str, Any]:
     names = [name for name in DataFacts.NAMES if not (private and name in COUNTS)]
     found = {name: getattr(datamodule, name, None) for name in names}
     return {name: value for name, value in found.items() if value is not None and not callable(value)}
-
-
-def declares_groups(datamodule: Any) -> bool:
-    """Whether the DataModule says that it has groups, which are then never taken for sample indices."""
-    return "num_groups" in DataFacts(declared_facts(datamodule, private=True)).known()
 
 
 class Discovery:
@@ -124,49 +118,11 @@ class Discovery:
         if self._labels is not None:
             return self._labels
         view = self._view()
-        dataset = view.samples("Counting") if view.is_indexed else None
-        stored = self._stored_labels(dataset)
-        is_enough = stored is not None and (stored[1] is not None or not with_groups)
-        if stored is not None and is_enough and self._are_served(stored, dataset, view.loader.collate_fn):
+        if (stored := stored_labels(view, self._unpack, with_groups=with_groups)) is not None:
             return stored
         if rank() == 0:
             _log.info(
                 "Reading the labels in one pass over the data. Declare `class_counts` on a DataModule to skip it."
             )
-        labels = [self._unpack(batch)[1:] for batch in view.dataloader(256)]
-        if not labels:
-            raise ValueError("The dataloader is empty. Give it at least one sample.")
-        groups = [group for _, group in labels if group is not None]
-        self._labels = torch.cat([target for target, _ in labels]), torch.cat(groups) if groups else None
+        self._labels = read_labels(view, self._unpack)
         return self._labels
-
-    def _are_served(self, stored: tuple[Tensor, Tensor | None], dataset: Any, collate: Callable) -> bool:
-        """Spot-check one sample per stored label: a dataset or `unpack_batch` may merge or renumber classes."""
-        target, groups = stored
-        if target.ndim != 1 or not len(target):
-            return True
-        rows = list({label: row for row, label in enumerate(target.tolist())}.values())[:_SPOT_CHECKS]
-        # A collate function that mixes samples needs at least two.
-        rows = rows * 2 if len(rows) == 1 else rows
-        served = self._unpack(collate([dataset[row] for row in rows]))
-        same_groups = groups is None or served.group is None or torch.equal(served.group.cpu(), groups[rows].cpu())
-        is_comparable = served.target.shape == (len(rows),)
-        return not is_comparable or (same_groups and torch.equal(served.target.cpu(), target[rows].cpu()))
-
-    def _stored_labels(self, dataset: Any) -> tuple[Tensor, Tensor | None] | None:
-        if isinstance(dataset, Subset):
-            if (whole := self._stored_labels(dataset.dataset)) is None:
-                return None
-            rows = torch.as_tensor(dataset.indices, dtype=torch.long)
-            return whole[0][rows], None if whole[1] is None else whole[1][rows]
-        if type(dataset) is TensorDataset:
-            return self._unpack(dataset.tensors)[1:]
-        target = getattr(dataset, "targets", getattr(dataset, "labels", None))
-        if target is None or getattr(dataset, "target_transform", None) is not None:
-            return None
-        try:
-            target, groups = torch.as_tensor(target), getattr(dataset, "groups", None)
-            groups = None if groups is None else torch.as_tensor(groups).long()
-        except (TypeError, ValueError, RuntimeError):
-            return None
-        return (target.long(), groups) if target.shape == (len(dataset),) else None

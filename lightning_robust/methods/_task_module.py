@@ -22,8 +22,8 @@ from lightning_robust.checkpoint import RECORD_KEY, RunRecord, read_checkpoint, 
 from lightning_robust.checkpoint._arguments import revive_arguments, split_arguments
 from lightning_robust.checkpoint._state import renamed_for
 from lightning_robust.config._arguments import NotPlainError, class_path, constructor_arguments, trusted_class
-from lightning_robust.facts import DataFacts
-from lightning_robust.methods._discovery import Discovery, declared_facts, declares_groups
+from lightning_robust.facts import DataFacts, declares_groups
+from lightning_robust.methods._discovery import Discovery, declared_facts
 from lightning_robust.methods._same_data import (
     TALLIES,
     check_class_names,

@@ -248,7 +248,9 @@ def disparity_intervals(
     confidence = number("confidence", confidence, above=0, below=1)
     resamples = whole_number("resamples", resamples, at_least=2, at_most=MOST_RESAMPLES)
     generator = torch.Generator().manual_seed(whole_number("seed", seed, at_least=0))
-    clean, corrupted = (Outcomes(*(column.cpu() for column in side)) for side in (clean, corrupted))
+    clean, corrupted = (
+        Outcomes(*(column.cpu() for column in side if column is not None)) for side in (clean, corrupted)
+    )
 
     def absolute_drops(clean_weights: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
         before = group_scores(clean, num_groups, metric, clean_weights)

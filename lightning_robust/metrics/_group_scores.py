@@ -13,11 +13,12 @@ BASE_METRICS = ("accuracy", "balanced_accuracy", "auroc")
 
 
 class Outcomes(NamedTuple):
-    """`values` ``(N, conditions, W)`` from :func:`outcome_values`, with labels and groups ``(N,)``."""
+    """`values` ``(N, conditions, W)`` from :func:`outcome_values`, with labels, groups and any units ``(N,)``."""
 
     values: Tensor
     target: Tensor
     groups: Tensor
+    units: Tensor | None = None
 
 
 def outcome_values(preds: Tensor, target: Tensor, metric: str) -> Tensor:
@@ -53,7 +54,7 @@ def checked_outcomes(preds: Tensor, target: Tensor, groups: Tensor, num_groups: 
 
 def group_scores(outcomes: Outcomes, num_groups: int, metric: str, weights: Tensor | None = None) -> Tensor:
     """``(R, conditions, G)`` for R rows of sample `weights`, by default one row of ones. NaN where undefined."""
-    values, target, groups = outcomes
+    values, target, groups, _ = outcomes
     weights = torch.ones(1, len(target), device=target.device) if weights is None else weights
     scores = weights.new_full((len(weights), values.shape[1], num_groups), torch.nan)
     for group in groups.unique().tolist():
@@ -66,8 +67,11 @@ def group_scores(outcomes: Outcomes, num_groups: int, metric: str, weights: Tens
 def resampled_weights(outcomes: Outcomes, metric: str, count: int, generator: torch.Generator) -> Tensor:
     """How often each sample is drawn in `count` resamples that keep the size of every group.
 
-    For the metrics that go by class they also keep its class counts, so a defined score stays defined.
+    For the metrics that go by class they also keep its class counts, so a defined score stays defined. Samples
+    of one unit are not independent, and share one random weight (the Bayesian bootstrap).
     """
+    if outcomes.units is not None:
+        return torch.empty(count, int(outcomes.units.max()) + 1).exponential_(generator=generator)[:, outcomes.units]
     strata = outcomes.groups
     if metric != "accuracy" and len(strata):
         strata = strata * (outcomes.target.max() + 1) + outcomes.target

@@ -1,7 +1,7 @@
 """The model to audit or export, behind one interface whatever its kind."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -19,9 +19,11 @@ from lightning_robust.protocols import is_private
 
 
 class Subject(Predictor):
-    """Takes inputs on any device, and returns a tensor of logits with at least two columns."""
+    """Takes inputs on any device, and returns a tensor of logits with at least two columns. `normalise` comes first."""
 
-    def __init__(self, module: nn.Module, role: str = "model") -> None:
+    def __init__(
+        self, module: nn.Module, role: str = "model", *, normalise: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(
                 f"`{role}` is a {type(module).__name__}. Pass an nn.Module or a LightningModule; "
@@ -32,7 +34,7 @@ class Subject(Predictor):
             raise ValueError(f"`{role}` has no weights yet. Fit it, or load a checkpoint, first.")
         self.facts = self.module.facts.known() if self.is_method else {}
         self.is_private = is_private(module)
-        self.has_one_output = False
+        self.has_one_output, self._normalise = False, normalise
 
     @property
     def device(self) -> torch.device:
@@ -67,7 +69,8 @@ class Subject(Predictor):
         weight = next((weight for weight in self.module.parameters() if weight.is_floating_point()), inputs)
         # A copy, because a network may normalise its input in place.
         dtype = weight.dtype if inputs.is_floating_point() else inputs.dtype
-        logits = unwrap_logits(self.module(inputs.to(self.device, dtype, copy=True)))
+        expected = inputs if self._normalise is None else self._normalise(inputs)
+        logits = unwrap_logits(self.module(expected.to(self.device, dtype, copy=True)))
         if not isinstance(logits, Tensor) or logits.ndim > 2 or logits.numel() % len(inputs):
             got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
             raise ValueError(f"The model returned {got}. Wrap it so that it returns logits, (batch, classes).")

@@ -115,6 +115,17 @@ def test_a_subset_spans_sorted_data_and_is_attacked_in_full_batches():
     assert len(torch.cat(attack_a_subset(1000, 8)[1])) == 61
 
 
+def test_a_subset_keeps_the_rare_classes_and_weights_them_as_the_data_does():
+    # Only the common class is right, and every right answer is robust.
+    target = torch.cat([torch.zeros(970), torch.arange(30) // 3 + 1]).long()
+    data = DataLoader(TensorDataset(torch.eye(11)[torch.zeros_like(target)] * 5, target), 100)
+    attack, counts = FGSM(0.01, bounds=None), [1000] + [3] * 10
+    logged = scores(Plain(torch.nn.Identity()), [AttackEvaluation(attack, max_samples=40, class_counts=counts)], data)
+    assert list(logged.values()) == pytest.approx([0.97, 1 / 11, 0])
+    with pytest.warns(UserWarning, match="leave out 6 classes"):
+        scores(Plain(torch.nn.Identity()), [AttackEvaluation(attack, max_samples=5)], data)
+
+
 def subsets_on_ranks():
     return [attack_a_subset(size, 8, strategy="ddp", devices=2)[0]["test/robust_accuracy"] for size in (None, 12, 1)]
 

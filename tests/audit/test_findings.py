@@ -22,7 +22,13 @@ def simulated_findings(seed, *, classes=30, size=1200, right=None, withstands=No
 
     def table(*hits, **columns):
         preds = torch.stack([torch.where(own, target, (target + 1) % classes) for own in hits], 1).squeeze(1)
-        columns |= {"preds": preds, "is_nan": preds < 0, "target": target, "group": group}
+        columns |= {
+            "preds": preds,
+            "is_nan": preds < 0,
+            "target": target,
+            "group": group,
+            "position": torch.arange(size),
+        }
         return [{name: values.numpy() for name, values in columns.items()}]
 
     clean = chance(right, 0.75)

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
@@ -15,11 +14,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_robust._lightning import lending_trainer
-from lightning_robust.batch import Batch
+from lightning_robust.batch import Batch, without_sample_index
 from lightning_robust.evaluation import LoaderView, named_loaders
+from lightning_robust.evaluation._labels import Labels, read_labels, stored_labels
+from lightning_robust.evaluation._subsets import stratified_subset
+from lightning_robust.facts import declares_groups
 from lightning_robust.methods._discovery import Discovery
 from lightning_robust.workflows._subject import Subject
 from lightning_robust.workflows._trial import quiet
+from lightning_robust.workflows.audit._settings import Settings
 
 _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -29,11 +32,14 @@ class HeldOut:
 
     Attributes:
         view: The samples, which gives their positions, units and names.
-        loaders: How many dataloaders the split has. The first is used.
     """
 
-    def __init__(self, data: Any, split: str, subjects: Sequence[Subject], seed: int) -> None:
-        self.split, self._subject, self._seed = split, subjects[0], seed
+    def __init__(
+        self, data: Any, split: str, subjects: Sequence[Subject], settings: Settings, *, names_groups: bool = False
+    ) -> None:
+        self.split, self._subject, self._settings = split, subjects[0], settings
+        self._labels: Labels | None = None
+        self._names_groups, self._drops_groups = names_groups, False
         # By its methods rather than its class, so that a `pytorch_lightning` DataModule will do too.
         self.datamodule = data if hasattr(data, "test_dataloader") else None
         self._hooks = {name: self._find_hook(name, subjects) for name in _HOOKS}
@@ -49,26 +55,44 @@ class HeldOut:
                 "This DataLoader draws with replacement, and repeated samples would make every interval too narrow. "
                 "Audit on a loader without that sampler."
             )
-        self.view, self.loaders = LoaderView.as_served(loader), 1 + len(others)
+        self.view, self._loaders = LoaderView.as_served(loader), 1 + len(others)
+
+    @property
+    def size(self) -> int:
+        return len(self.view.positions if self.view.is_indexed else self.labels[0])
 
     @cached_property
-    def size(self) -> int:
-        if self.view.is_indexed:
-            return len(self.view.positions)
-        return sum(len(positions) for _, positions in self.batches())
+    def units(self) -> Tensor | None:
+        return self.view.units
 
-    def subset(self, limit: int | None) -> Tensor | None:
-        """The positions of `limit` samples drawn evenly, since test sets are often sorted; None for all samples."""
+    @property
+    def labels(self) -> Labels:
+        """The class and the group of the sample at each position."""
+        if self._labels is None:
+            stored = stored_labels(self.view, self._subject.unpack, prepare=self.prepare)
+            target, groups = stored or read_labels(self.view, self.prepare)
+            return self.note_labels(self._subject.task.classes(target), groups)
+        return self._labels
+
+    def note_labels(self, classes: Any, groups: Tensor | None) -> Labels:
+        """Keep all samples' labels, as a pass has found them. Groups that are sample indices are dropped for good."""
+        if groups is not None and not (self._names_groups or declares_groups(self.datamodule)):
+            self._drops_groups = self._drops_groups or without_sample_index(groups) is None
+        self._labels = classes, None if self._drops_groups else groups
+        return self._labels
+
+    def subset(self, limit: int | None) -> tuple[Tensor, Tensor] | None:
+        """The positions and weights of `limit` samples, among them the rare ones; None if that is all of them."""
         if limit is None or limit >= self.size:
             return None
-        return torch.from_numpy(np.sort(np.random.default_rng(self._seed).choice(self.size, limit, replace=False)))
+        return stratified_subset(*self.labels, limit, self._settings.seed)
 
     def batches(self, positions: Tensor | Sequence[int] | None = None) -> Iterator[tuple[Batch, Tensor]]:
         """All samples, or those at `positions`, with their positions."""
         return (self.view if positions is None else self.view.select(positions)).batches(self.prepare)
 
     def prepare(self, raw: Any) -> Batch:
-        """One of the loader's batches, through the data hooks and onto the model's device."""
+        """One of the loader's batches, through the data hooks and onto the model's device, with images as pixels."""
         before, transfer, after = self._hooks.values()
         if any(self._hooks.values()):
             with self._as_in_test():
@@ -81,7 +105,24 @@ class HeldOut:
         if not isinstance(batch.inputs, Tensor):
             kind = type(batch.inputs).__name__
             raise TypeError(f"The batch's inputs are a {kind}. The audit needs one tensor of inputs.")
-        return batch
+        normalisation = self._settings.normalisation
+        inputs = batch.inputs if normalisation is None else normalisation.undo(batch.inputs)
+        return Batch(inputs, batch.target, None if self._drops_groups else batch.group)
+
+    def notes(self) -> Iterator[str]:
+        """What a reader of the report must know about these samples."""
+        if self._loaders > 1:
+            yield f"The split has {self._loaders} dataloaders, and the first was audited."
+        if self._drops_groups:
+            yield "The batches’ third item differs for nearly every sample, so it was taken for an index, not a group."
+        if self.units is not None:
+            count = int(self.units.max()) + 1
+            yield f"The samples come from {count:,} units, such as people. Intervals and findings allow for that."
+        elif not self.view.is_indexed and LoaderView(self.view.loader).units is not None:
+            yield (
+                "The dataset has units, but this loader’s sampler hides whose each sample is, so the intervals are "
+                "too narrow. Audit on a plain DataLoader."
+            )
 
     def training_counts(self, num_classes: int) -> np.ndarray | None:
         """Samples per class in the DataModule's training split, if it has one."""

@@ -43,6 +43,6 @@ class Inputs:
         if self.is_float and self.are_pixels:
             return None
         return (
-            f"Corruptions need floats in [0, 1], and these images run from {self.low:.3g} to {self.high:.3g}. Move the "
-            "normalisation into the model."
+            f"Corruptions need floats in [0, 1], and these images run from {self.low:.3g} to {self.high:.3g}. Give the "
+            "loader's normalisation as `mean` and `std`."
         )

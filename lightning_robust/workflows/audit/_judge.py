@@ -9,9 +9,10 @@ from lightning_robust import __version__
 from lightning_robust.evaluation._scores import as_figure
 from lightning_robust.workflows.audit._measure import Measurement
 from lightning_robust.workflows.audit._report import AuditReport
-from lightning_robust.workflows.audit._thresholds import read_thresholds
+from lightning_robust.workflows.audit._thresholds import Threshold, read_thresholds
 from lightning_robust.workflows.audit._wording import figure_text
 from lightning_robust.workflows.audit.checks import Skip
+from lightning_robust.workflows.audit.checks._base import nan_outputs
 
 FORMAT_VERSION = 1
 _NO_REMEDY: dict[str, Any] = {"method": None, "why": None, "config": None, "command": None}
@@ -27,6 +28,7 @@ def judge(
     """The report on `measurement`, without files: it has no page, and its findings have no configs yet."""
     model, *baselines = measurement.subjects
     summary: dict[str, Any] = {}
+    unmeasured: dict[str, str | None] = {}
     sections, findings, notes = {}, [], list(measurement.notes)
     for check in measurement.checks:
         try:
@@ -35,6 +37,7 @@ def judge(
             section = check.section(measurement, results)
             findings += [{**asdict(own), **_NO_REMEDY, "caveats": []} for own in check.findings(measurement, results)]
             notes += check.notes(measurement, results)
+            unmeasured |= check.unmeasured(measurement, results)
         except Skip as reason:
             section = {"skipped": str(reason)}
         summary |= {metric: section.pop(metric, as_figure()) for metric in check.headlines}
@@ -43,7 +46,10 @@ def judge(
     if baselines and baselines[0].is_private:
         privacy["baseline"] = baselines[0].privacy()
     gates = read_thresholds(thresholds, measurement.checks, has_baseline=bool(baselines))
-    outcomes = [gate.check({"summary": summary, "privacy": privacy}) for gate in gates]
+    outcomes = [
+        gate.check({"summary": summary, "privacy": privacy}, _objection(gate, measurement, unmeasured))
+        for gate in gates
+    ]
     figures = {
         "format_version": FORMAT_VERSION,
         "version": __version__,
@@ -55,6 +61,7 @@ def judge(
             "quick": measurement.settings.quick,
             **{key: own for check in measurement.checks for key, own in check.describe(measurement.settings).items()},
             "seed": measurement.settings.seed,
+            **{name: getattr(measurement.settings.normalisation, name, None) for name in ("mean", "std")},
         },
         "notes": [*_notes(measurement, summary), *notes],
         "passed": all(outcome["passed"] for outcome in outcomes),
@@ -64,14 +71,27 @@ def judge(
         **sections,
         "privacy": privacy,
     }
-    return AuditReport(figures, checks=measurement.checks)
+    return AuditReport(figures, None, checks=measurement.checks)
+
+
+def _objection(gate: Threshold, measurement: Measurement, unmeasured: Mapping[str, str | None]) -> str | None:
+    """Why `gate` must fail whatever its figure is: NaN outputs behind it, or a class or group that it missed."""
+    own = [measurement.results[check.name] for check in measurement.checks if gate.metric in check.headlines]
+    for tables in (measurement.clean, *(results for results in own if not isinstance(results, str))):
+        for who, table in zip(
+            ("model", "baseline") if "difference" in gate.parts else ("model",), tables, strict=False
+        ):
+            if isinstance(table, Mapping) and "is_nan" in table and (nans := nan_outputs(table)):
+                return f"the {who}’s {nans}"
+    return unmeasured.get(gate.metric)
 
 
 def _notes(measurement: Measurement, summary: Mapping[str, Any]) -> Iterator[str]:
     # Findings are about one model, and one that is evenly bad has none.
-    for metric in ("accuracy", "worst_class_accuracy", "worst_group_accuracy"):
+    for metric in ("accuracy", "worst_class_accuracy", "worst_group_accuracy", "worst_group_class_accuracy"):
         if (change := summary[metric].get("difference")) is not None and change["high"] < 0:
             subject = metric.replace("_", " ").capitalize()
             yield f"{subject} is clearly below the baseline’s: {figure_text(change, 'signed')} points."
-    if count := int(measurement.clean[0]["is_nan"].sum()):
-        yield f"The model’s output is NaN for {count:,} samples, which count as mistakes."
+    for who, table in zip(("model", "baseline"), measurement.clean, strict=False):
+        if nans := nan_outputs(table):
+            yield f"The {who}’s {nans}, which count as mistakes."

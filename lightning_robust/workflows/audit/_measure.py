@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from rich.console import Console
@@ -80,7 +81,8 @@ class Evaluator:
         **settings: Any,
     ) -> None:
         self.settings, self._verbose = choose_settings(**settings), verbose
-        self.subjects = [Subject(model), *([] if baseline is None else [Subject(baseline, "baseline")])]
+        models = {"model": model} | ({} if baseline is None else {"baseline": baseline})
+        self.subjects = [Subject(own, role, normalise=self.settings.normalisation) for role, own in models.items()]
         if others := [subject for subject in self.subjects if not isinstance(subject.task, Multiclass)]:
             raise ValueError(
                 f"{others[0].title} has the task {type(others[0].task).__name__}, and the audit's checks are for one "
@@ -90,7 +92,7 @@ class Evaluator:
         given = {"class_names": class_names, "group_names": group_names, "class_counts": class_counts}
         with self.leaving_no_trace():
             split = one_of("split", split, ("test", "val", "train"))
-            self.data = HeldOut(data, split, self.subjects, self.settings.seed)
+            self.data = HeldOut(data, split, self.subjects, self.settings, names_groups=group_names is not None)
             self.population = read_population(self.subjects, self.data, given)
         self.inputs = Inputs()
         self.clean: list[Table] = []
@@ -113,7 +115,6 @@ class Evaluator:
                 results[check.name] = check.measure(self) if check in wanted else "This check was not asked for."
             except Skip as reason:
                 results[check.name] = str(reason)
-        several = f"The split has {self.data.loaders} dataloaders, and the first was audited."
         return Measurement(
             subjects=self.subjects,
             checks=known,
@@ -124,24 +125,24 @@ class Evaluator:
             settings=self.settings,
             datamodule=self.data.datamodule,
             data=self._describe_data(),
-            notes=(several,) if self.data.loaders > 1 else (),
+            notes=tuple(self.data.notes()),
         )
 
     def run(self, title: str, probe: Probe, limit: int | None = None) -> list[Table]:
-        """One pass of `probe` over at most `limit` samples. Each model's table also has their labels and positions."""
+        """One pass of `probe` over at most `limit` samples. Each model's table also says which they were."""
         with self.leaving_no_trace():
             subset = self.data.subset(limit)
         with self.leaving_no_trace(), _progress_bars(self._verbose) as bars:
-            total = len(subset) if subset is not None else self.data.size if self.data.view.is_indexed else None
+            total = limit if subset else self.data.size if self.data.view.is_indexed else None
             bar = bars.add_task(title, total=total)
 
             def measured() -> Iterator[tuple[list[Columns], Batch, Tensor]]:
-                for batch, positions in self.data.batches(subset):
+                for batch, positions in self.data.batches(subset[0] if subset else None):
                     self.inputs = self.inputs.including(batch.inputs)
                     yield probe.measure_each(self.subjects, batch, positions), batch, positions
                     bars.advance(bar, len(positions))
 
-            return self._tabulate(measured())
+            return self._tabulate(measured(), subset)
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
@@ -183,7 +184,9 @@ class Evaluator:
         self.population = self.population.with_groups(tables[0].get("group"))
         return tables
 
-    def _tabulate(self, parts: Iterable[tuple[list[Columns], Batch, Tensor]]) -> list[Table]:
+    def _tabulate(
+        self, parts: Iterable[tuple[list[Columns], Batch, Tensor]], subset: tuple[Tensor, Tensor] | None = None
+    ) -> list[Table]:
         tallies, samples = [Tally() for _ in self.subjects], Tally()
         for measured, batch, positions in parts:
             groups = {} if batch.group is None else {"group": batch.group}
@@ -191,6 +194,12 @@ class Evaluator:
             for tally, columns in zip(tallies, measured, strict=True):
                 tally.add(columns)
         shared = samples.columns()
+        if subset is not None:
+            shared["weight"] = subset[1][torch.searchsorted(subset[0], shared["position"])]
+        elif self.data.note_labels(shared["target"], shared.get("group"))[1] is None:
+            shared.pop("group", None)
+        if self.data.units is not None:
+            shared["unit"] = self.data.units[shared["position"]]
         return [{name: own.numpy() for name, own in (tally.columns() | shared).items()} for tally in tallies]
 
     def _describe_data(self) -> dict[str, Any]:
@@ -206,6 +215,7 @@ class Evaluator:
             "split": "held-out" if data.datamodule is None else split,
             "samples": len(self.clean[0]["position"]),
             "available": data.size,
+            "units": None if data.units is None else len(np.unique(self.clean[0]["unit"])),
             "classes": len(self.population.class_names),
             "groups": len(self.population.group_names or ()),
             "input_shape": list(self.inputs.shape),

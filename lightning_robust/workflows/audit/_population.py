@@ -30,12 +30,16 @@ class Population:
     class_counts: np.ndarray | None = None
     why_no_counts: str = ""
     group_attributes: Mapping[str, list[str]] = field(default_factory=dict)
+    #: How many groups the data or the training is known to have, if they have no names.
+    least_groups: int = 0
+    #: Training samples by group and class, where they are known and public.
+    cell_counts: np.ndarray | None = None
 
     def with_groups(self, groups: np.ndarray | None) -> "Population":
         """With the groups that the samples turned out to have, which are numbered if they have no names."""
         if groups is None:
             return replace(self, group_names=[], group_attributes={})
-        size = len(self.group_names) or int(groups.max()) + 1
+        size = len(self.group_names) or max(self.least_groups, int(groups.max()) + 1)
         if size > MOST_GROUPS or size * len(self.class_names) > MOST_CELLS:
             raise ValueError(
                 f"The batches' third item runs to {size:,} groups, and an audit takes at most {MOST_GROUPS:,} groups "
@@ -110,12 +114,15 @@ def read_population(subjects: Sequence[Subject], data: HeldOut, given: Mapping[s
         why_no_counts = "Training counts are private, so they were not read and there is no head or tail."
     elif counts is None:
         counts = trained.get("class_counts") or declared.get("class_counts") or data.training_counts(num_classes)
+    cells = declared.get("group_class_counts") or trained.get("group_class_counts")
     return Population(
         given.get("class_names") or names or [str(index) for index in range(num_classes)],
         given.get("group_names") or declared.get("group_names", []),
         None if counts is None else np.array(counts),
         why_no_counts if counts is None else "",
         {} if "group_names" in given else declared.get("group_attributes", {}),
+        declared.get("num_groups") or trained.get("num_groups", 0),
+        None if is_private or cells is None else np.array(cells),
     )
 
 

@@ -48,8 +48,8 @@ class AuditReport:
     """
 
     figures: dict[str, Any] = field(repr=False)
-    page: Path | None = None
-    checks: tuple[Check, ...] = field(default=BUILT_IN, repr=False, compare=False)
+    page: Path | None
+    checks: tuple[Check, ...] = field(default=BUILT_IN, repr=False, compare=False, kw_only=True)
 
     @property
     def summary(self) -> dict[str, dict[str, Any]]:
@@ -102,6 +102,9 @@ class AuditReport:
         if "epsilon" in (privacy := figures["privacy"]):
             caveat = "" if privacy["guarantee_holds"] else ", but the guarantee does not hold"
             yield f"  {'Privacy ε':<26}{epsilon_text(privacy['epsilon']):>8}  at δ = {privacy['delta']:g}{caveat}"
+        for name in (*(check.name for check in self.checks), "privacy"):
+            if "skipped" in figures.get(name, {}):
+                yield f"  Skipped {name}: {figures[name]['skipped']}"
         yield from figures["notes"]
         yield ""
         for finding in self.findings:
@@ -114,6 +117,7 @@ class AuditReport:
         yield ""
         for threshold in figures["thresholds"]:
             measured = "not measured" if math.isnan(threshold["value"]) else f"is {threshold['value']:.4g}"
+            measured += f", but {threshold['objection']}" if threshold.get("objection") else ""
             yield f"{'passed' if threshold['passed'] else 'FAILED'}: {threshold['condition']} ({measured})"
         if self.page is not None:
             yield f"Report: {self.page}"

@@ -32,6 +32,8 @@ def audit(
     corruptions: str | Sequence[str] | None = None,
     severity: int = 3,
     attack_budgets: float | str | Sequence[float | str] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
     class_names: Sequence[str] | None = None,
     group_names: Sequence[str] | None = None,
     class_counts: Sequence[int] | None = None,
@@ -60,6 +62,9 @@ def audit(
         corruptions: Names from `corruptions.CORRUPTIONS`. An empty list skips the section.
         severity: Of the corruptions, from 1 to 5.
         attack_budgets: ℓ∞ budgets in the inputs' units; for images 1, 2, 4 and 8/255. An empty list skips the section.
+        mean: If the loader normalises its images, the mean that it subtracts, one value or one per channel.
+            Corruptions, attacks and noise then act on the pixels.
+        std: The standard deviation that it divides by.
         class_names: Only needed where neither the data nor the model has them.
         group_names: Likewise.
         class_counts: Training samples per class; likewise.
@@ -87,6 +92,8 @@ def audit(
         corruptions=corruptions,
         severity=severity,
         attack_budgets=attack_budgets,
+        mean=mean,
+        std=std,
         examples=examples,
         seed=seed,
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lightning_robust._checks import number, whole_number
 from lightning_robust.corruptions._corrupt import CORRUPTIONS, corruption_names
+from lightning_robust.workflows.audit._normalisation import Normalisation
 
 _QUICK_CORRUPTIONS = ("gaussian_noise", "defocus_blur", "snow", "fog", "contrast", "jpeg_compression")
 _BUDGETS = (1 / 255, 2 / 255, 4 / 255, 8 / 255)
@@ -26,6 +27,7 @@ class Settings:
     attack_steps: int
     examples: int
     seed: int
+    normalisation: Normalisation | None
 
     def check_budgets(self, are_pixels: bool) -> None:
         if are_pixels and self.budgets and self.budgets[-1] >= 1:
@@ -41,6 +43,8 @@ def choose_settings(
     corruptions: str | Sequence[str] | None = None,
     severity: int = 3,
     attack_budgets: float | str | Sequence[float | str] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
     examples: int = 0,
     seed: int = 0,
 ) -> Settings:
@@ -61,5 +65,6 @@ def choose_settings(
         has_own_budgets=budgets is not None,
         attack_steps=10 if quick else 20,
         examples=whole_number("examples", examples, at_least=0, at_most=_MOST_EXAMPLES),
+        normalisation=None if mean is None and std is None else Normalisation(mean, std),
         seed=whole_number("seed", seed, at_least=0),
     )

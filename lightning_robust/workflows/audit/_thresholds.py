@@ -22,8 +22,8 @@ class Threshold:
     comparison: str
     limit: float
 
-    def check(self, figures: Mapping[str, Any]) -> dict[str, Any]:
-        """The outcome. A figure that was not measured fails, so that a gate never opens by omission."""
+    def check(self, figures: Mapping[str, Any], objection: str | None = None) -> dict[str, Any]:
+        """The outcome. It fails on an undefined figure or an `objection`, so that a gate never opens by omission."""
         if self.metric == "epsilon":
             value = figures["privacy"]["epsilon"] if figures["privacy"].get("guarantee_holds") else math.nan
         else:
@@ -33,7 +33,8 @@ class Threshold:
         return {
             "condition": f"{'.'.join([self.metric, *self.parts])} {self.comparison} {self.limit:g}",
             "value": value,
-            "passed": bool(_COMPARISONS[self.comparison](value, self.limit)),
+            "passed": objection is None and bool(_COMPARISONS[self.comparison](value, self.limit)),
+            "objection": objection,
         }
 
 

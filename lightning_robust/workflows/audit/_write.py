@@ -19,6 +19,7 @@ FILES = {
     "audit.csv": rb"figure,of,value,low,high,count,",
     **{config_name(kind): rb"# .*\nseed_everything: 0\s+model:" for kind in REMEDIES},
 }
+_NEED_PIXELS = ("degradation", "attack", "tail_attack")
 
 
 def write(
@@ -41,6 +42,9 @@ def write_files(report: AuditReport, measurement: Measurement, folder: Path, epo
     findings = [
         own | writer.write(Finding.of(own), folder) if own["kind"] in REMEDIES else own for own in report.findings
     ]
+    for own in findings if measurement.settings.normalisation else ():
+        if own["kind"] in _NEED_PIXELS:
+            own["caveats"].append("This config needs pixels in [0, 1]: move the normalisation into the network first.")
     figures, page = {**report.figures, "findings": findings}, folder / "audit.html"
     write_text(page, render_page(figures, measurement))
     write_json(folder / "audit.json", figures)

@@ -5,16 +5,34 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+import numpy as np
+
 from lightning_robust._checks import one_of, whole_number
 from lightning_robust.attacks import PGD
 from lightning_robust.evaluation import AttackProbe
+from lightning_robust.evaluation._comparisons import Comparison
 from lightning_robust.evaluation._proportions import overall
-from lightning_robust.evaluation._scores import Scores, Table, as_figure, balanced_figure, mean_figure, paired
+from lightning_robust.evaluation._scores import (
+    Scores,
+    Table,
+    as_figure,
+    balanced_figure,
+    mean_figure,
+    paired,
+)
 from lightning_robust.workflows.audit._settings import Settings
 from lightning_robust.workflows.audit._wording import budget_text
-from lightning_robust.workflows.audit.checks._base import ALPHA_SHARE, Check, Finding, Headline, Skip, gap_text
+from lightning_robust.workflows.audit.checks._base import (
+    ALPHA_SHARE,
+    LEAST_GAP,
+    Check,
+    Finding,
+    Headline,
+    Skip,
+    absent,
+    gap_text,
+)
 from lightning_robust.workflows.audit.checks._classes import end_figures
-from lightning_robust.workflows.audit.checks._lags import lagging
 
 if TYPE_CHECKING:
     from lightning_robust.workflows.audit._measure import Evaluator, Measurement
@@ -94,11 +112,20 @@ class Attacks(Check):
 
     def notes(self, measurement: "Measurement", results: list[Table]) -> Iterator[str]:
         inputs = measurement.inputs
+        if left_out := len(np.setdiff1d(measurement.clean[0]["target"], results[0]["target"])):
+            yield f"The attack had no room for {left_out:,} classes, which its figures leave out. Raise `max_samples`."
         if not inputs.are_pixels and len(inputs.shape) == 3:
             yield (
                 f"These images run from {inputs.low:.3g} to {inputs.high:.3g}, and attack budgets are in those units: "
-                "the figures cannot be compared with those for pixels in [0, 1]."
+                "the figures cannot be compared with those for pixels in [0, 1]. Give `mean` and `std` for that."
             )
+
+    def unmeasured(self, measurement: "Measurement", results: list[Table]) -> dict[str, str | None]:
+        names, ends, target = measurement.population.class_names, measurement.population.ends, results[0]["target"]
+        return {
+            "balanced_robust_accuracy": absent("classes", names, target),
+            "tail_robust_accuracy": None if ends is None else absent("classes", names, target, ends[1]),
+        }
 
     def _by_budget(self, measurement: "Measurement", tables: list[Table]) -> dict[float, list[Scores]]:
         views = {0.0: paired(tables, lambda table: table["correct"])}
@@ -113,9 +140,9 @@ class Attacks(Check):
         # Among the samples that were right to begin with, so that a weak class is not reported again here.
         correct, masked = table["correct"], int(table["masked"].sum())
         for budget, scores in reversed(by_budget.items()) if ends is not None else ():
-            head, tail = (scores[correct & end[table["target"]]].pooled() for end in ends)
-            if lagging(tail, head, level):
-                evidence = {"Tail answers that survive": overall(tail), "Head answers that survive": overall(head)}
+            head, tail = (correct & end[table["target"]] for end in ends)
+            if (found := Comparison(scores, tail, head)).gap >= LEAST_GAP and found.lags(level):
+                evidence = {"Tail answers that survive": found.part, "Head answers that survive": found.rest}
                 title = f"An attack of {budget_text(budget)} hurts the rarest classes most"
                 detail = f"Of the answers that were right, the share that survives is {gap_text(evidence)} lower there."
                 yield Finding("tail_attack", self.name, title, detail, evidence, {"budget": budget_text(budget)})

@@ -1,6 +1,6 @@
 """What a check is."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from lightning_robust.evaluation._proportions import ALPHA, Estimate
 from lightning_robust.evaluation._scores import Table
 from lightning_robust.workflows.audit._settings import Settings
-from lightning_robust.workflows.audit._wording import points
+from lightning_robust.workflows.audit._wording import points, quoted
 
 if TYPE_CHECKING:
     from lightning_robust.workflows.audit._measure import Evaluator, Measurement
@@ -87,6 +87,10 @@ class Check:
         """What a reader must know to read its figures rightly."""
         return ()
 
+    def unmeasured(self, measurement: "Measurement", results: list[Any]) -> Mapping[str, str | None]:
+        """By headline, what it should cover and does not. A threshold on such a figure fails."""
+        return {}
+
     def describe(self, settings: Settings) -> dict[str, Any]:
         """Its entries in the report's ``settings``."""
         return {}
@@ -100,3 +104,18 @@ def hits(table: Table) -> np.ndarray:
 def gap_text(evidence: Mapping[str, Estimate]) -> str:
     first, second = evidence.values()
     return points(abs(first.value - second.value))
+
+
+def absent(plural: str, names: Sequence[str], seen: np.ndarray, wanted: np.ndarray | bool = True) -> str | None:
+    """Says which of `names`, or of the `wanted` ones, are not among the indices `seen`. None if all are."""
+    missing = np.flatnonzero((np.bincount(seen, minlength=len(names)) == 0) & wanted)
+    if not len(missing):
+        return None
+    shown = ", ".join(quoted(names[index]) for index in missing[:3]) + ", …" * (len(missing) > 3)
+    return f"{len(missing):,} of {len(names):,} {plural} have no samples here ({shown})"
+
+
+def nan_outputs(table: Table) -> str | None:
+    """Says how many samples got a NaN output, under any condition. None if none did."""
+    count = int(table["is_nan"].reshape(len(table["is_nan"]), -1).any(1).sum())
+    return f"output is NaN for {count:,} samples" if count else None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from lightning_robust.evaluation._proportions import overall
+from lightning_robust.evaluation._comparisons import Comparison, lagging
 from lightning_robust.evaluation._scores import (
     Figure,
     Scores,
@@ -16,11 +16,20 @@ from lightning_robust.evaluation._scores import (
     figures_by,
     mean_figure,
     paired,
+    worst_mean_figure,
 )
 from lightning_robust.workflows.audit._population import Population
 from lightning_robust.workflows.audit._wording import quoted
-from lightning_robust.workflows.audit.checks._base import ALPHA_SHARE, Check, Finding, Headline, gap_text, hits
-from lightning_robust.workflows.audit.checks._lags import lagging
+from lightning_robust.workflows.audit.checks._base import (
+    ALPHA_SHARE,
+    LEAST_GAP,
+    Check,
+    Finding,
+    Headline,
+    absent,
+    gap_text,
+    hits,
+)
 
 if TYPE_CHECKING:
     from lightning_robust.workflows.audit._measure import Measurement
@@ -32,6 +41,7 @@ class Classes(Check):
         "accuracy": Headline("Accuracy"),
         "balanced_accuracy": Headline("Balanced accuracy"),
         "worst_class_accuracy": Headline("Worst class"),
+        "worst_tenth_accuracy": Headline("Worst tenth of classes"),
     }
     template = '{% include "sections/classes.html" %}'
 
@@ -46,6 +56,7 @@ class Classes(Check):
             "accuracy": mean_figure(views),
             "balanced_accuracy": balanced_figure(views, target, len(names)),
             "worst_class_accuracy": extreme_figure(views, target, len(names)),
+            "worst_tenth_accuracy": worst_mean_figure(views, target, len(names), -(-len(names) // 10)),
             **end_figures(views, target, population),
             "note": population.why_no_ends,
             "rows": rows,
@@ -56,15 +67,22 @@ class Classes(Check):
         return islice(chain(self._weak_class(population, table), self._weak_tail(population, table)), 1)
 
     def notes(self, measurement: "Measurement", results: list[Table]) -> Iterator[str]:
-        size = len(measurement.population.class_names)
-        if empty := size - len(np.unique(results[0]["target"])):
-            yield f"{empty:,} of {size:,} classes have no samples here, so the audit says nothing about them."
+        if missing := absent("classes", measurement.population.class_names, results[0]["target"]):
+            yield f"{missing}, so the audit says nothing about them."
+
+    def unmeasured(self, measurement: "Measurement", results: list[Table]) -> dict[str, str | None]:
+        missing = absent("classes", measurement.population.class_names, results[0]["target"])
+        return {metric: missing for metric in self.headlines if metric != "accuracy"}
 
     def _weak_class(self, population: Population, table: Table) -> Iterator[Finding]:
-        classes = paired([table], hits)[0].by(table["target"], len(population.class_names))
-        if not (weak := lagging(classes, classes.others(), ALPHA_SHARE / 2)):
+        scores, target = paired([table], hits)[0], table["target"]
+        classes = scores.totals(target, len(population.class_names))
+        found = lagging(
+            classes, classes.others(), lambda k: Comparison(scores, target == k), ALPHA_SHARE / 2, LEAST_GAP
+        )
+        if not (weak := [(index, comparison.part, comparison.rest) for index, comparison in found]):
             return
-        index, name = weak[0], quoted(population.class_names[weak[0]])
+        (index, own, others), name = weak[0], quoted(population.class_names[weak[0][0]])
         detail = f"The gap allows for having compared {classes.occupied:,} classes."
         if len(weak) > 1:
             detail = f"{len(weak):,} of {classes.occupied:,} classes lag by more than chance explains."
@@ -74,15 +92,16 @@ class Classes(Check):
             )
         if (counts := population.class_counts) is not None:
             detail += f" It has {counts[index]:,} training samples, and the largest class {counts.max():,}."
-        evidence = {f"Class {name}": overall(classes[index]), "Other classes": overall(classes.others()[index])}
+        evidence = {f"Class {name}": own, "Other classes": others}
         title = f"Class {name} is {gap_text(evidence)} behind the others"
         yield Finding("class", self.name, title, detail, evidence, {"class": index})
 
     def _weak_tail(self, population: Population, table: Table) -> Iterator[Finding]:
         if population.ends is not None:
-            head, tail = (paired([table], hits)[0][end[table["target"]]].pooled() for end in population.ends)
-            if lagging(tail, head, ALPHA_SHARE / 2):
-                evidence = {"Tail classes": overall(tail), "Head classes": overall(head)}
+            head, tail = (end[table["target"]] for end in population.ends)
+            ends = Comparison(paired([table], hits)[0], tail, head)
+            if ends.gap >= LEAST_GAP and ends.lags(ALPHA_SHARE / 2):
+                evidence = {"Tail classes": ends.part, "Head classes": ends.rest}
                 title = f"The rarest classes are {gap_text(evidence)} behind the commonest"
                 yield Finding("class", self.name, title, "Each end holds a third of the classes.", evidence)
 

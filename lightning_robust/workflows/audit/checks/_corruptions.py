@@ -7,9 +7,17 @@ import numpy as np
 
 from lightning_robust.corruptions._suite import Suite
 from lightning_robust.evaluation import CorruptionProbe
+from lightning_robust.evaluation._comparisons import Comparison, at_same_mix
 from lightning_robust.evaluation._extremes import disparity, disparity_difference
-from lightning_robust.evaluation._proportions import difference, each, overall
-from lightning_robust.evaluation._scores import Scores, Table, extreme_figure, figures_by, mean_figure, paired
+from lightning_robust.evaluation._proportions import overall
+from lightning_robust.evaluation._scores import (
+    Scores,
+    Table,
+    extreme_figure,
+    figures_by,
+    mean_figure,
+    paired,
+)
 from lightning_robust.workflows.audit._population import Population
 from lightning_robust.workflows.audit._settings import Settings
 from lightning_robust.workflows.audit._wording import corruption_text, points, quoted
@@ -20,8 +28,10 @@ from lightning_robust.workflows.audit.checks._base import (
     Finding,
     Headline,
     Skip,
+    absent,
     gap_text,
     hits,
+    nan_outputs,
 )
 
 if TYPE_CHECKING:
@@ -84,22 +94,34 @@ class Corruptions(Check):
             detail = f"{len(clear)} of the {len(drops)} corruptions tried clearly cost more than {points(_LEAST_DROP)}."
             yield Finding("degradation", self.name, title, detail, evidence, {"corruption": name})
 
+    def notes(self, measurement: "Measurement", results: list[Table]) -> Iterator[str]:
+        if nans := nan_outputs(results[0]):
+            yield f"Under corruption the model’s {nans}, which count as mistakes."
+        if missing := self.unmeasured(measurement, results)["degradation_disparity"]:
+            yield f"Δp is partial: {missing}."
+
+    def unmeasured(self, measurement: "Measurement", results: list[Table]) -> dict[str, str | None]:
+        names = measurement.population.group_names
+        return {"degradation_disparity": absent("groups", names, results[0]["group"]) if names else None}
+
     def _unequal(self, population: Population, table: Table, lost: Mapping[str | None, Scores]) -> Iterator[Finding]:
-        drops = {name: own.by(table["group"], len(population.group_names)) for name, own in lost.items()}
-        level = ALPHA_SHARE / sum(sums.occupied for sums in drops.values())
-        candidates = [
-            (gap.low, name, group)
-            for name, sums in drops.items()
-            for group, gap in enumerate(map(difference, each(sums, level), each(sums.others(), level)))
-            if gap.low > 0 and gap.value >= LEAST_GAP and sums.mean[group] > 0
-        ]
+        group, target = table["group"], table["target"]
+        shape, candidates = (len(population.group_names), len(population.class_names)), []
+        level = ALPHA_SHARE / len(lost) / len(np.unique(group))
+        for name, scores in lost.items():
+            cells = scores.totals(group * shape[1] + target, shape[0] * shape[1]).reshape(*shape)
+            own, others = at_same_mix(cells, cells.others())
+            for index in np.flatnonzero((own.mean - others.mean >= LEAST_GAP) & (own.mean > 0)).tolist():
+                found = Comparison(scores, group == index, within=target)
+                if (low := found.lead(level).low) > 0:
+                    candidates.append((low, name, index, found.part, found.rest))
         if candidates:
-            _, name, group = max(candidates, key=lambda candidate: candidate[0])
-            who, sums = quoted(population.group_names[group]), drops[name]
-            evidence = {f"Lost by {who}": overall(sums[group]), "Lost by others": overall(sums.others()[group])}
+            _, name, index, part, rest = max(candidates, key=lambda candidate: candidate[0])
+            who = quoted(population.group_names[index])
+            evidence = {f"Lost by {who}": part, "Lost by others": rest}
             title = f"{corruption_text(name)} costs group {who} {gap_text(evidence)} more than the rest"
-            detail = "Each loss is clean minus corrupted accuracy on the same images."
-            values = {"corruption": name, "groups": [group]}
+            detail = "Each loss is clean minus corrupted accuracy on the same images, at the same mix of classes."
+            values = {"corruption": name, "groups": [index]}
             yield Finding("unequal_degradation", self.name, title, detail, evidence, values)
 
 

@@ -8,11 +8,23 @@ import numpy as np
 
 from lightning_robust._checks import number, one_of
 from lightning_robust.evaluation import DriftProbe
-from lightning_robust.evaluation._proportions import overall, ratios
-from lightning_robust.evaluation._scores import Table, as_figure, mean_figure, paired
+from lightning_robust.evaluation._proportions import overall
+from lightning_robust.evaluation._scores import (
+    Table,
+    mean_figure,
+    paired,
+    ratio_figure,
+)
 from lightning_robust.workflows.audit._settings import Settings
 from lightning_robust.workflows.audit._wording import percent
-from lightning_robust.workflows.audit.checks._base import ALPHA_SHARE, Check, Finding, Headline, Skip
+from lightning_robust.workflows.audit.checks._base import (
+    ALPHA_SHARE,
+    Check,
+    Finding,
+    Headline,
+    Skip,
+    nan_outputs,
+)
 
 if TYPE_CHECKING:
     from lightning_robust.workflows.audit._measure import Evaluator, Measurement
@@ -50,13 +62,11 @@ class Drift(Check):
         return evaluator.run("Drift", probe, settings.corruption_limit)
 
     def section(self, measurement: "Measurement", results: list[Table]) -> dict[str, Any]:
-        energies = np.concatenate([table["isotropic"][:, :, 0].T for table in results]).astype(float)
-        with np.errstate(invalid="ignore"):
-            tdi = ratios(energies.shape[1], energies.sum(1), energies @ energies.T)
-        is_undefined = any(math.isnan(estimate.value) for estimate in tdi)
+        tdi = ratio_figure(results, lambda table: table["isotropic"][:, :, 0])
+        is_undefined = any(math.isnan(own["value"]) for own in (tdi, tdi.get("baseline", tdi)))
         return {
             "flip_rate": mean_figure(paired(results, _flips)),
-            "tdi": as_figure(tdi),
+            "tdi": tdi,
             "note": "TDI needs a last nn.Linear layer with finite, non-zero inputs." if is_undefined else None,
         }
 
@@ -68,6 +78,8 @@ class Drift(Check):
             yield Finding("drift", self.name, title, detail, {"Predictions changed": overall(flips)})
 
     def notes(self, measurement: "Measurement", results: list[Table]) -> Iterator[str]:
+        if nans := nan_outputs(results[0]):
+            yield f"Under faint noise the model’s {nans}."
         model = measurement.subjects[0]
         is_frozen = not all(weight.requires_grad for weight in model.network.parameters())
         if self.features == "head_input" and is_frozen and model.trains_only_head:

@@ -1,25 +1,50 @@
 """Accuracy on each group, each attribute, and each pair of group and class."""
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from lightning_robust.evaluation._proportions import overall
-from lightning_robust.evaluation._scores import Table, extreme_figure, figures_by, mean_figure, paired
+from lightning_robust.evaluation._comparisons import Comparison, at_same_mix, lagging
+from lightning_robust.evaluation._proportions import Sums
+from lightning_robust.evaluation._scores import (
+    Scores,
+    Table,
+    extreme_figure,
+    figures_by,
+    mean_figure,
+    paired,
+)
 from lightning_robust.workflows.audit._population import Population
-from lightning_robust.workflows.audit._wording import quoted
-from lightning_robust.workflows.audit.checks._base import ALPHA_SHARE, Check, Finding, Headline, Skip, gap_text, hits
-from lightning_robust.workflows.audit.checks._lags import lagging
+from lightning_robust.workflows.audit._wording import points, quoted
+from lightning_robust.workflows.audit.checks._base import (
+    ALPHA_SHARE,
+    LEAST_GAP,
+    Check,
+    Finding,
+    Headline,
+    Skip,
+    absent,
+    gap_text,
+    hits,
+)
 
 if TYPE_CHECKING:
     from lightning_robust.workflows.audit._measure import Evaluator, Measurement
 
+# Groups, attributes and pairs of group and class each get a third.
+_ALPHA = ALPHA_SHARE / 3
+_SAME_MIX = "Both sides are weighted to the same mix of classes."
+
 
 class Groups(Check):
     name = "groups"
-    headlines: ClassVar = {"worst_group_accuracy": Headline("Worst group")}
+    headlines: ClassVar = {
+        "worst_group_accuracy": Headline("Worst group"),
+        "worst_group_class_accuracy": Headline("Worst group × class"),
+    }
     template = '{% include "sections/groups.html" %}'
 
     def measure(self, evaluator: "Evaluator") -> list[Table]:
@@ -33,6 +58,7 @@ class Groups(Check):
         occurring, cells = np.unique(group * len(classes) + results[0]["target"], return_inverse=True)
         return {
             "worst_group_accuracy": extreme_figure(views, group, len(names)),
+            "worst_group_class_accuracy": extreme_figure(views, cells, len(occurring)),
             "rows": [
                 {"name": name, "accuracy": figure}
                 for name, figure in zip(names, figures_by(views, group, len(names)), strict=True)
@@ -48,36 +74,80 @@ class Groups(Check):
         }
 
     def findings(self, measurement: "Measurement", results: list[Table]) -> Iterator[Finding]:
-        return islice(self._weaknesses(measurement.population, results[0], ALPHA_SHARE / 3), 1)
+        population, table = measurement.population, results[0]
+        scores, shape = paired([table], hits)[0], (len(population.group_names), len(population.class_names))
+        cells = scores.totals(table["group"] * shape[1] + table["target"], shape[0] * shape[1]).reshape(*shape)
+        for search in (self._weak_groups, self._weak_cells):
+            yield from islice(search(population, table, scores, cells), 1)
 
     def notes(self, measurement: "Measurement", results: list[Table]) -> Iterator[str]:
-        size = len(measurement.population.group_names)
-        if empty := size - len(np.unique(results[0]["group"])):
-            yield f"{empty:,} of {size:,} groups have no samples here, so the audit says nothing about them."
+        names, table = measurement.population.group_names, results[0]
+        if missing := absent("groups", names, table["group"]):
+            yield f"{missing}, so the audit says nothing about them."
+        scores, group = paired([table], hits)[0], table["group"]
+        groups = scores.totals(group, len(names))
+        for index, plain in lagging(
+            groups, groups.others(), lambda g: Comparison(scores, group == g), _ALPHA, LEAST_GAP
+        ):
+            gap = Comparison(scores, group == index, within=table["target"]).gap
+            behind = f"Group {quoted(names[index])} is {points(plain.gap)} behind the rest overall"
+            if math.isnan(gap):
+                yield f"{behind}, but shares no class with them, so its classes may be the cause."
+                return
+            if gap < LEAST_GAP:
+                within = f"{100 * abs(gap):.1f} points {'behind' if gap > 0 else 'ahead'}"
+                yield f"{behind}, which its mix of classes explains: class for class it is {within}."
+                return
 
-    def _weaknesses(self, population: Population, table: Table, alpha: float) -> Iterator[Finding]:
-        shape = len(population.group_names), len(population.class_names)
-        cells = paired([table], hits)[0].by(table["group"] * shape[1] + table["target"], shape[0] * shape[1])
-        groups = cells.reshape(*shape).pooled(1)
-        for index in lagging(groups, groups.others(), alpha):
+    def unmeasured(self, measurement: "Measurement", results: list[Table]) -> dict[str, str | None]:
+        population, group, target = measurement.population, results[0]["group"], results[0]["target"]
+        groups = absent("groups", population.group_names, group)
+        cells = groups or absent("classes", population.class_names, target)
+        is_missing = np.ones((len(population.group_names), len(population.class_names)), dtype=bool)
+        # A pair that training never had either is taken not to exist.
+        if population.cell_counts is not None and population.cell_counts.shape == is_missing.shape:
+            is_missing = population.cell_counts > 0
+        is_missing[group, target] = False
+        if not cells and is_missing.any():
+            first = np.argwhere(is_missing)[0]
+            example = f"{quoted(population.class_names[first[1]])} in {quoted(population.group_names[first[0]])}"
+            cells = f"{is_missing.sum():,} pairs of group and class have no samples here, such as {example}"
+        return {"worst_group_accuracy": groups, "worst_group_class_accuracy": cells}
+
+    def _weak_groups(self, population: Population, table: Table, scores: Scores, cells: Sums) -> Iterator[Finding]:
+        group, target = table["group"], table["target"]
+
+        def group_against_rest(index: int) -> Comparison:
+            return Comparison(scores, group == index, within=target)
+
+        for index, found in lagging(*at_same_mix(cells, cells.others()), group_against_rest, _ALPHA, LEAST_GAP):
             name = quoted(population.group_names[index])
-            evidence = {f"Group {name}": overall(groups[index]), "Other groups": overall(groups.others()[index])}
+            evidence = {f"Group {name}": found.part, "Other groups": found.rest}
             title = f"Group {name} is {gap_text(evidence)} behind the rest"
-            detail = f"The gap is on clean data, and allows for having compared {groups.occupied:,} groups."
+            detail = f"{_SAME_MIX} The gap allows for having compared {cells.pooled(1).occupied:,} groups."
             yield Finding("group", self.name, title, detail, evidence, {"groups": [index]})
         for value, members in population.attributes.items():
-            inside, outside = groups[members].pooled(), groups[np.delete(np.arange(len(groups)), members)].pooled()
-            if lagging(inside, outside, alpha / len(population.attributes)):
-                evidence = {quoted(value): overall(inside), "All others": overall(outside)}
+            found = Comparison(scores, np.isin(group, members), within=target)
+            if found.gap >= LEAST_GAP and found.lags(_ALPHA / len(population.attributes)):
+                evidence = {quoted(value): found.part, "All others": found.rest}
                 title = f"The groups with {quoted(value)} are {gap_text(evidence)} behind the rest"
-                detail = "The gap shows once their intersections are pooled."
+                detail = f"{_SAME_MIX} The gap shows once their intersections are pooled."
                 yield Finding("group", self.name, title, detail, evidence, {"groups": members})
-        # A cell is set against its own class in the other groups, or a weak class would be reported again here.
-        others = cells.reshape(*shape).others().reshape(-1)
-        for index in lagging(cells, others, alpha):
-            group, label = divmod(index, shape[1])
-            name, label_name = quoted(population.group_names[group]), quoted(population.class_names[label])
-            evidence = {f"{label_name} in {name}": overall(cells[index]), "In other groups": overall(others[index])}
+
+    def _weak_cells(self, population: Population, table: Table, scores: Scores, cells: Sums) -> Iterator[Finding]:
+        """A cell is set against its own class in the other groups, or a weak class would be reported again here."""
+        group, target, classes = table["group"], table["target"], len(population.class_names)
+
+        def cell_against_class(index: int) -> Comparison:
+            in_group, in_class = group == index // classes, target == index % classes
+            return Comparison(scores, in_class & in_group, in_class & ~in_group)
+
+        for index, found in lagging(
+            cells.reshape(-1), cells.others().reshape(-1), cell_against_class, _ALPHA, LEAST_GAP
+        ):
+            own, label = divmod(index, classes)
+            name, label_name = quoted(population.group_names[own]), quoted(population.class_names[label])
+            evidence = {f"{label_name} in {name}": found.part, "In other groups": found.rest}
             title = f"Class {label_name} is {gap_text(evidence)} worse in group {name}"
             detail = f"The gap allows for having compared {cells.occupied:,} pairs of group and class."
-            yield Finding("intersection", self.name, title, detail, evidence, {"groups": [group], "class": label})
+            yield Finding("intersection", self.name, title, detail, evidence, {"groups": [own], "class": label})
