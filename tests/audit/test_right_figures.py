@@ -4,15 +4,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import Compose, Grayscale, ToTensor
 
 from lightning_robust import ERM
 from lightning_robust.attacks import PGD
 from lightning_robust.callbacks import AttackEvaluation, CorruptionEvaluation, LongTailEvaluation, ParityEvaluation
 from lightning_robust.data.sources import Split
 from lightning_robust.evaluation import LoaderView
-from tests.audit.models import CLEAN_ONLY, RowReader, Told, run, told_loader
+from tests.audit.models import CLEAN_ONLY, Blobs, RowReader, Told, run, told_loader
 from tests.support import blobs, loader, quiet_trainer
 
 
@@ -176,3 +179,24 @@ def test_a_file_that_no_audit_wrote_is_kept():
     assert Path("report/audit.csv").read_text() == "mine"
     with pytest.raises(ValueError, match="URL"):
         run(RowReader(), loader(), output_dir="memory://audit")
+
+
+def test_samples_that_the_model_was_trained_on_are_pointed_out():
+    module = ERM(RowReader())
+    quiet_trainer(max_steps=1).fit(module, loader())
+    assert "trained or validated on 96 of these 96" in run(module, loader(), checks="classes").figures["notes"][0]
+    assert not run(module, loader(seed=1), checks="classes").figures["notes"]
+
+
+def test_an_image_folder_names_the_classes_and_must_agree_with_the_model():
+    for name in ("cat", "dog", "eel"):
+        Path("images", name).mkdir(parents=True)
+        Image.new("L", (4, 4)).save(f"images/{name}/0.png")
+    data = DataLoader(Subset(ImageFolder("images", Compose([Grayscale(), ToTensor()])), [0, 1, 2]), 3)
+    rows = run(RowReader(), data, checks="classes").figures["classes"]["rows"]
+    assert [row["name"] for row in rows] == ["cat", "dog", "eel"]
+    module, trained_on = ERM(RowReader()), Blobs()
+    trained_on.class_names = ["dog", "cat", "eel"]
+    quiet_trainer(max_steps=1).fit(module, trained_on)
+    with pytest.raises(ValueError, match="'dog' to the model and 'cat'"):
+        run(module, data)

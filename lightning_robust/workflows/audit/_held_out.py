@@ -20,6 +20,8 @@ from lightning_robust.evaluation._labels import Labels, read_labels, stored_labe
 from lightning_robust.evaluation._subsets import stratified_subset
 from lightning_robust.facts import declares_groups
 from lightning_robust.methods._discovery import Discovery
+from lightning_robust.methods._same_data import held_out_notes
+from lightning_robust.protocols import source_backed
 from lightning_robust.workflows._subject import Subject
 from lightning_robust.workflows._trial import quiet
 from lightning_robust.workflows.audit._settings import Settings
@@ -39,6 +41,7 @@ class HeldOut:
     ) -> None:
         self.split, self._subject, self._settings = split, subjects[0], settings
         self._labels: Labels | None = None
+        self._records = [subject.module.record for subject in subjects if subject.is_method]
         self._names_groups, self._drops_groups = names_groups, False
         # By its methods rather than its class, so that a `pytorch_lightning` DataModule will do too.
         self.datamodule = data if hasattr(data, "test_dataloader") else None
@@ -111,6 +114,7 @@ class HeldOut:
 
     def notes(self) -> Iterator[str]:
         """What a reader of the report must know about these samples."""
+        yield from self._split_notes
         if self._loaders > 1:
             yield f"The split has {self._loaders} dataloaders, and the first was audited."
         if self._drops_groups:
@@ -126,7 +130,8 @@ class HeldOut:
 
     def training_counts(self, num_classes: int) -> np.ndarray | None:
         """Samples per class in the DataModule's training split, if it has one."""
-        if not _overrides(self.datamodule, "train_dataloader"):
+        # This library's DataModules declare their counts, unless they have no training split.
+        if source_backed(self.datamodule) or not _overrides(self.datamodule, "train_dataloader"):
             return None
         make_loader, subject = self.datamodule.train_dataloader, self._subject
         discover = Discovery(
@@ -134,6 +139,14 @@ class HeldOut:
         )
         with self._as_in_test():
             return discover("class_counts")["class_counts"].numpy()
+
+    @cached_property
+    def _split_notes(self) -> list[str]:
+        if self.split == "train":
+            return []
+        return held_out_notes(
+            self._records, self.datamodule, self.view.loader, "val" if self.split == "val" else "test"
+        )
 
     def _move(self, raw: Any) -> Any:
         return move_data_to_device(raw, self._subject.device)

@@ -11,6 +11,7 @@ import torch
 from lightning_robust._checks import indices_in_range
 from lightning_robust.facts import DataFacts
 from lightning_robust.methods._discovery import declared_facts
+from lightning_robust.methods._same_data import check_class_names, same_classes
 from lightning_robust.metrics._long_tail import shot_masks
 from lightning_robust.workflows._subject import Subject
 from lightning_robust.workflows.audit._held_out import HeldOut
@@ -99,9 +100,11 @@ def read_population(subjects: Sequence[Subject], data: HeldOut, given: Mapping[s
                 "classes that it was trained for."
             )
     trained = subjects[0].facts
-    names = declared.get("class_names") or trained.get("class_names")
+    known = (facts.get("class_names") for facts in (declared, *(subject.facts for subject in subjects)))
+    names = check_class_names(next(filter(None, known), None), data.view.loader)
+    names = names if names and len(names) == num_classes else None
     for subject in subjects:
-        if subject.facts.get("class_names", names) != names and names is not None:
+        if names and not same_classes(subject.facts.get("class_names", names), names):
             raise ValueError(
                 f"{subject.title} was trained on the classes {subject.facts['class_names'][:12]}, but is audited on "
                 f"{names[:12]}, so labels would not mean the same. Use data with the same classes in the same order."
