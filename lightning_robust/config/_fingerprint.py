@@ -24,7 +24,7 @@ LATER_ARGUMENTS: dict[str, Any] = {
     "features": "trained",
     "group_attributes": None,
     "keep_overlap": False,
-    "preprocessing": "published",
+    "preprocessing": "auto",
     "skip_damaged": False,
     "task": "multiclass",
     "unit_names": None,
