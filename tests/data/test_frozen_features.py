@@ -1,11 +1,12 @@
 from functools import partial
 
+import pytest
 import torch
 
 from lightning_robust import ERM
 from lightning_robust.data import LongTailedDataModule
-from lightning_robust.data.sources import Digits, FrozenFeatures
-from lightning_robust.models import build_model
+from lightning_robust.data.sources import Digits, FrozenFeatures, Source, SourceData, Split
+from lightning_robust.models import TimmClassifier, build_model
 from tests.support import quiet_trainer
 
 
@@ -44,3 +45,63 @@ def test_a_state_from_before_the_published_crop_keeps_the_stretched_features(dow
     assert torch.equal(features(source), stretched)
     source.load_state_dict(state)
     assert torch.equal(features(source), cropped)
+
+
+class Pictures(Source):
+    def __init__(self, pixels):
+        self.pixels = pixels
+
+    def load(self):
+        return SourceData(train=Split(self.pixels, torch.arange(len(self.pixels)) % 2), class_names=["a", "b"])
+
+
+def encode(pixels, monkeypatch, **options):
+    """The features, and how many images went through the network."""
+    sizes, forward = [], TimmClassifier.forward
+    with monkeypatch.context() as patch:
+        patch.setattr(TimmClassifier, "forward", lambda self, x: sizes.append(len(x)) or forward(self, x))
+        source = FrozenFeatures(Pictures(pixels), **{"model": "test_resnet", "input_size": 16, **options})
+        return source.load().train.batch(torch.arange(len(pixels)))[0], sum(sizes)
+
+
+def test_the_disk_cache_computes_only_what_is_new(downloads, monkeypatch, tmp_path):
+    pixels = torch.rand(6, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    assert encode(pixels, monkeypatch, cache_dir=tmp_path)[1] == 6
+    edited = pixels.flip(0)
+    edited[3, 0, 4, 4] = 1
+    features, computed = encode(edited, monkeypatch, cache_dir=tmp_path)
+    torch.testing.assert_close(features, encode(edited, monkeypatch)[0])
+    assert computed == 2  # The edited image, and one to check the file by.
+    for other in ({"input_size": 24}, {"preprocessing": "resize"}):
+        assert encode(pixels, monkeypatch, cache_dir=tmp_path, **other)[1] == 6
+
+
+@pytest.mark.parametrize("change", ["weights", "code"])
+def test_a_stale_cache_is_not_used(downloads, monkeypatch, tmp_path, change):
+    import timm
+
+    pixels = torch.rand(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    before, create, forward = (
+        encode(pixels, monkeypatch, cache_dir=tmp_path)[0],
+        timm.create_model,
+        TimmClassifier.forward,
+    )
+
+    def retrained(*args, **options):
+        network = create(*args, **options)
+        network.bn1.bias.data += 1e-3
+        return network
+
+    if change == "weights":
+        monkeypatch.setattr(timm, "create_model", retrained)
+    else:
+        monkeypatch.setattr(TimmClassifier, "forward", lambda self, x: forward(self, 1 - x))
+    after = encode(pixels, monkeypatch, cache_dir=tmp_path)[0]
+    assert not torch.equal(after, before) and torch.equal(after, encode(pixels, monkeypatch)[0])
+
+
+def test_a_damaged_cache_is_named(downloads, monkeypatch, tmp_path):
+    encode(torch.rand(2, 3, 8, 8), monkeypatch, cache_dir=tmp_path)
+    next(tmp_path.glob("*.sqlite")).write_text("not a database" * 100)
+    with pytest.raises(OSError, match=r"features-\w+\.sqlite cannot be used.*Delete it"):
+        encode(torch.rand(2, 3, 8, 8), monkeypatch, cache_dir=tmp_path)

@@ -1,5 +1,6 @@
 """Another source's images as the features of a frozen pretrained network."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from lightning_robust._checks import one_of, whole_number
 from lightning_robust._passes import forked_rng
 from lightning_robust._splits import Fingerprints
 from lightning_robust.data.sources._base import Source, SourceData
+from lightning_robust.data.sources._feature_cache import FeatureCache
 from lightning_robust.data.sources._split import Split
 from lightning_robust.models import build_model, forward_with_features
 from lightning_robust.models._build import check_model_name
@@ -32,6 +34,8 @@ class FrozenFeatures(Source):
         preprocessing: ``published`` crops and interpolates as the weights expect; ``resize`` stretches the whole
             image. A checkpoint keeps the one that it was trained with.
         device: Where the network runs.
+        cache_dir: A folder in which features are kept for later runs. They are filed under the content of the
+            input and the network's weights, so an edited file or another model gets its own.
     """
 
     def __init__(
@@ -42,6 +46,7 @@ class FrozenFeatures(Source):
         input_size: int | None = None,
         preprocessing: Literal["published", "resize"] = "published",
         device: str = "cpu",
+        cache_dir: str | Path | None = None,
     ) -> None:
         check_model_name(model, pretrained=True)
         self.source, self.model, self.device = source, model, device
@@ -49,6 +54,8 @@ class FrozenFeatures(Source):
         self.preprocessing = one_of("preprocessing", preprocessing, ("published", "resize"))
         self.is_benchmark = source.is_benchmark
         self._network: nn.Module | None = None
+        self.cache_dir = cache_dir
+        self._cache: FeatureCache | None = None
 
     def download(self) -> None:
         self.source.download()
@@ -79,17 +86,24 @@ class FrozenFeatures(Source):
             torch.autocast(torch.device(self.device).type, enabled=False),
         ):
             if self._network is None:
-                with forked_rng(torch.device("cpu")):
-                    network = build_model(
-                        self.model,
-                        images.shape[1:],
-                        2,
-                        pretrained=True,
-                        input_size=self.input_size,
-                        preprocessing=self.preprocessing,
-                    )
-                self._network = network.eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-            return forward_with_features(self._network, images.to(self.device))[1].cpu()
+                self._build(images.shape[1:])
+            if self._cache is None:
+                return self._forward(images)
+            return self._cache.features(images, lambda missing: self._forward(images[missing]))
+
+    def _build(self, shape: Sequence[int]) -> None:
+        options: dict[str, Any] = {"input_size": self.input_size, "preprocessing": self.preprocessing}
+        with forked_rng(torch.device("cpu")):
+            # Layers without published weights must be the same in every run.
+            torch.default_generator.manual_seed(0)
+            network = build_model(self.model, shape, 2, pretrained=True, **options)
+        if self.cache_dir is not None:
+            self._cache = FeatureCache(self.cache_dir, network, (self.model, options, tuple(shape)))
+        self._network = network.eval().to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def _forward(self, inputs: Tensor) -> Tensor:
+        assert self._network is not None
+        return forward_with_features(self._network, inputs.to(self.device))[1].cpu()
 
 
 class _Features:
