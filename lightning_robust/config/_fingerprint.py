@@ -18,13 +18,15 @@ from torch import Tensor, nn
 from lightning_robust.config._arguments import NotPlainError, describe
 
 #: Constructor arguments that version 0.1 did not have, with their defaults. Left so, they do not change a name.
+#: A name whose default differs between classes is listed for each.
 LATER_ARGUMENTS: dict[str, Any] = {
     "class_order": None,
     "column_names": None,
     "features": "trained",
     "group_attributes": None,
     "keep_overlap": False,
-    "preprocessing": "auto",
+    "FrozenFeatures.preprocessing": "published",
+    "TimmClassifier.preprocessing": "auto",
     "skip_damaged": False,
     "task": "multiclass",
     "unit_names": None,
@@ -43,16 +45,21 @@ def is_yaml(value: Any) -> bool:
     return value is None or isinstance(value, bool | int | float | str)
 
 
-def _without_later_defaults(value: Any, *, are_arguments: bool = False) -> Any:
+def is_later_default(class_path: str, name: str, value: Any) -> bool:
+    keys = name, f"{class_path.rpartition('.')[2]}.{name}"
+    return any((key, value) in LATER_ARGUMENTS.items() for key in keys)
+
+
+def _without_later_defaults(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_later_defaults(item) for item in value]
     if not isinstance(value, dict):
         return value
-    return {
-        key: _without_later_defaults(item, are_arguments=key == "init_args")
-        for key, item in value.items()
-        if not (are_arguments and (key, item) in LATER_ARGUMENTS.items())
-    }
+    if isinstance(given := value.get("init_args"), dict):
+        owner = str(value.get("class_path"))
+        kept = {key: item for key, item in given.items() if not is_later_default(owner, key, item)}
+        value = value | {"init_args": kept}
+    return {key: _without_later_defaults(item) for key, item in value.items()}
 
 
 def _identity(value: Any, seen: set[int]) -> Any:

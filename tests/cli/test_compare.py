@@ -16,7 +16,7 @@ from scipy import stats
 
 from lightning_robust import ERM, SAM, compare
 from lightning_robust.cli import main
-from lightning_robust.config._fingerprint import LATER_ARGUMENTS, fingerprint
+from lightning_robust.config._fingerprint import fingerprint, is_later_default
 from lightning_robust.reports import Comparison
 from lightning_robust.workflows.compare._plots import pareto_front
 from tests.compatibility.record import NAMES
@@ -162,9 +162,10 @@ def test_an_argument_added_to_a_released_class_does_not_rename_stored_runs():
         if recorded and not is_result and inspect.isclass(cls := resolve_name(f"lightning_robust.{name}")):
             released = {parameter.partition("=")[0] for parameter in recorded}
             for key, parameter in inspect.signature(cls).parameters.items():
-                is_listed = (key, parameter.default) in LATER_ARGUMENTS.items()
+                is_listed = is_later_default(name, key, parameter.default)
                 if key not in released and parameter.default is not parameter.empty and not is_listed:
                     unlisted[f"{name}.{key}"] = parameter.default
     assert unlisted == {}, "add these to LATER_ARGUMENTS"
-    assert len({fingerprint({"init_args": given}) for given in ({}, {"skip_damaged": False})}) == 1
-    assert len({fingerprint({"init_args": given}) for given in ({}, {"skip_damaged": True})}) == 2
+    choices = ({}, {"preprocessing": "auto"}, {"preprocessing": "published"})
+    unset, default, other = (fingerprint({"class_path": "TimmClassifier", "init_args": given}) for given in choices)
+    assert unset == default != other
