@@ -60,7 +60,7 @@ def checkpoint_loader() -> Callable[..., Any]:
     return _load
 
 
-def set_hyperparameters(module: LightningModule, plain: Mapping[str, Any]) -> None:
+def set_hyperparameters(module: Any, plain: Mapping[str, Any]) -> None:
     """As `save_hyperparameters`, for values that are not the caller's own arguments."""
     module.hparams.update(plain)
     module._hparams_initial = dict(plain)
@@ -85,7 +85,7 @@ def loader_source(trainer: Trainer, stage: str) -> Any:
 @_needed_for("Restoring a wrapped DataModule")
 def checkpoint_being_restored(module: Any) -> tuple[Any, Mapping[str, Any]]:
     """The DataModule of the module's Trainer, and the checkpoint that it is restoring, which is otherwise empty."""
-    trainer = attached_trainer(module)
+    trainer: Any = attached_trainer(module)
     return (None, {}) if trainer is None else (trainer.datamodule, trainer._checkpoint_connector._loaded_checkpoint)
 
 
@@ -186,10 +186,13 @@ def observe_delivered_batches(cls: Any, observe: Callable[[Any, Any], None]) -> 
     cls._apply_batch_transfer_handler = handler
 
 
+@_needed_for("Private training")
 def replace_training_data(trainer: Trainer, loader: Any) -> None:
     """Make the fit iterate over `loader`. Every `fit` sets both attributes anew, so nothing needs undoing."""
     loader_source(trainer, "fit").instance = loader
-    trainer.fit_loop._combined_loader = None
+    # Read first: setting a name that Lightning has dropped would pass in silence.
+    if trainer.fit_loop._combined_loader is not None:
+        trainer.fit_loop._combined_loader = None
 
 
 @contextmanager

@@ -55,9 +55,10 @@ class NetworkSpec:
         if not self.is_built and self.sizes is None and not isinstance(network, UnbuiltNetwork):
             self.name = None  # A subclass has put its own network in place of the named one.
         if self.name is not None and (sizes := (facts.input_shape, facts.num_classes)) != self.sizes:
-            options = {"preprocessing": "published"} if self.pretrained and has_whole_images else {}
-            options = {"pretrained": self.pretrained, **options, **self.options}
-            network = inherit(build_model(self.name, *sizes, download=download, **options).to(dtype))
+            options: dict[str, Any] = {"pretrained": self.pretrained, **self.options}
+            if self.pretrained and has_whole_images:
+                options.setdefault("preprocessing", "published")
+            network = inherit(build_model(self.name, sizes[0], sizes[1], download=download, **options).to(dtype))
             self.sizes, self.is_built = sizes, False
         if not self.is_built:
             if self.last_head_only and self.head is None and len(heads := _heads(network)) > 1:
