@@ -35,10 +35,17 @@ def parameters(function):
             continue
         if parameter.kind is parameter.KEYWORD_ONLY and "*" not in described:
             described.append("*")
-        is_plain = isinstance(parameter.default, bool | int | float | str | tuple | None)
+        is_plain = is_literal(parameter.default)
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}" if is_plain else "=..."
         described.append(name + default)
     return described
+
+
+def is_literal(value):
+    """Whether its ``repr`` is the same in every process."""
+    if isinstance(value, tuple):
+        return all(map(is_literal, value))
+    return isinstance(value, bool | int | float | str | None)
 
 
 def is_ours(value):

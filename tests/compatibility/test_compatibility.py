@@ -31,7 +31,11 @@ def test_public_names_and_signatures_are_kept():
     assert sorted(set(recorded) - set(current)) == [], "these public names are gone"
     changed = [name for name, old in recorded.items() if old and not accepts_the_same_calls(old, current[name] or [])]
     assert changed == []
-    assert sorted(set(current) - set(recorded)) == [], "run python -m tests.compatibility.record, or make these private"
+
+
+def test_new_public_names_are_recorded():
+    new = set(public_names()) - set(json.loads(NAMES.read_text()))
+    assert sorted(new) == [], "run python -m tests.compatibility.record, or make these private"
 
 
 def test_every_recorded_flag_is_accepted():
