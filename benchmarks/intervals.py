@@ -16,7 +16,7 @@ from benchmarks.harness import Figure
 from lightning_robust.evaluation._subsets import stratified_subset
 from lightning_robust.workflows.audit import Evaluator, Measurement, judge
 
-RUNS = 400
+RUNS = 1000
 _GROUPS = 4
 # The baseline is right this much less often, as a share of the model's accuracy.
 _BASELINE = 0.95

@@ -2,6 +2,7 @@
 
 from lightning_robust.evaluation._predictor import Predictor
 from lightning_robust.evaluation._probes import AttackProbe, CleanProbe, CorruptionProbe, DriftProbe, Probe
+from lightning_robust.evaluation._scores import mean_figure, paired
 from lightning_robust.evaluation._tally import Tally
 from lightning_robust.evaluation._view import LoaderView, named_loaders
 
@@ -14,5 +15,7 @@ __all__ = [
     "Predictor",
     "Probe",
     "Tally",
+    "mean_figure",
     "named_loaders",
+    "paired",
 ]

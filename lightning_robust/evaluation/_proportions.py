@@ -107,15 +107,16 @@ def overall(sums: Sums, alpha: float = ALPHA) -> Estimate:
     return each(sums.pooled(), alpha)[0]
 
 
-def balanced(sums: Sums, design_effect: float = 1.0) -> Estimate:
-    """The mean of the strata's means, with Price and Bonett's interval and a variance `design_effect` times theirs."""
+def balanced(sums: Sums) -> Estimate:
+    """The mean of the strata's means, with Price and Bonett's interval for a sum of independent proportions."""
     if sums.occupied < 2:
-        return overall(sums.shrunk(design_effect))
+        return overall(sums)
     seen = sums[sums.count > 0]
     centre, variance = _padded(seen, (2.0 if seen.lowest == 0 else 1.0) / len(seen))
     # With a few samples in each of many strata, the plain variance would be too small by (n - 1) / n.
-    variance = np.where(seen.count > 1, variance * seen.count / np.maximum(seen.count - 1, 1), _widest_variance(seen))
-    value, reach = float(seen.mean.mean()), _quantile(ALPHA) * math.sqrt(design_effect * variance.sum()) / len(seen)
+    unbiased = variance * seen.count / np.maximum(seen.count - 1, 1)
+    variance = np.where(seen.count > 1 + _ROUNDING, unbiased, _widest_variance(seen) / seen.count)
+    value, reach = float(seen.mean.mean()), _quantile(ALPHA) * math.sqrt(variance.sum()) / len(seen)
     low, high = max(seen.lowest, float(centre.mean()) - reach), min(1.0, float(centre.mean()) + reach)
     return Estimate(value, min(low, value), max(high, value), int(seen.sizes.sum()))
 

@@ -54,6 +54,10 @@ class Scores:
         """Each stratum's sums at its effective count (Korn and Graubard), ready for that stratum's interval."""
         return self.independent(strata, size).shrunk(self._effects(strata, np.ones(size), strata, size))
 
+    def jointly(self, strata: np.ndarray, size: int) -> Sums:
+        """Each stratum's sums for an interval of their mean. A unit in several strata moves their means together."""
+        return self.independent(strata, size).shrunk(self.design_effect(strata, np.ones(size)))
+
     def pooled(self) -> Sums:
         return self.by(np.zeros(len(self.values), dtype=int), 1)
 
@@ -101,18 +105,14 @@ def figures_by(views: Sequence[Scores], strata: np.ndarray, size: int) -> list[F
 
 def balanced_figure(views: Sequence[Scores], strata: np.ndarray, size: int, rows: Any = slice(None)) -> Figure:
     """The mean of the strata's means, over all samples or over `rows`."""
-    strata, views = strata[rows], [view[rows] for view in views]
-    return as_figure(
-        [balanced(own.independent(strata, size), own.design_effect(strata, np.ones(size))) for own in views]
-    )
+    return as_figure([balanced(view[rows].jointly(strata[rows], size)) for view in views])
 
 
 def worst_mean_figure(views: Sequence[Scores], strata: np.ndarray, size: int, k: int) -> Figure:
     """The mean of the `k` worst strata."""
     sums = [view.by(strata, size) for view in views]
     if k > 1:
-        # A unit whose samples are in several strata moves their means together.
-        joint = [view.independent(strata, size).count / view.design_effect(strata, np.ones(size)) for view in views]
+        joint = [view.jointly(strata, size).count for view in views]
         sums = [own.shrunk(np.maximum(1, _ratio(own.count, count))) for own, count in zip(sums, joint, strict=True)]
     changes = [worst_mean_difference(sums[0], sums[1], sums[2], k)] if len(sums) > 1 else []
     return as_figure([*(worst_mean(own, k) for own in sums[:2]), *changes])

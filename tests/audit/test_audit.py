@@ -17,6 +17,7 @@ from lightning_robust.corruptions import corrupt
 from lightning_robust.data import CorruptedDataModule, LongTailedDataModule
 from lightning_robust.metrics import functional as metrics
 from lightning_robust.models import build_model
+from lightning_robust.workflows.audit import Evaluator
 from tests.audit.models import CLEAN_ONLY, Blobs, RowReader, Told, run, told_loader
 from tests.support import blobs, loader, network, quiet_trainer
 
@@ -179,7 +180,7 @@ def test_a_sampler_decides_which_samples_count():
     assert (figure["value"], figure["count"]) == (1, 2)
 
 
-def test_memory_does_not_grow_with_the_samples():
+def test_memory_holds_a_few_numbers_per_sample():
     class Watched(Told):
         calls = 0
 
@@ -193,8 +194,11 @@ def test_memory_does_not_grow_with_the_samples():
             return super().forward(inputs).roll(1, 1)
 
     run(model := Watched(2), DataLoader(Stream(10_000), None), quick=True)
-    # Four bytes kept for each of the 9,000 samples in between would break this limit.
+    # Four bytes of Python objects or arrays for each of the 9,000 samples in between would break this limit.
     assert model.growth < 36_000
+    # That does not see tensors, in which the audit keeps a few numbers per sample however many classes there are.
+    (kept,) = Evaluator(Told(50), DataLoader(Stream(1000), None)).measure("classes").clean
+    assert sum(column.nbytes for column in kept.values()) <= 40 * 1000
 
 
 def test_the_model_and_the_random_streams_are_left_alone():

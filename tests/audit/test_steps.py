@@ -10,8 +10,7 @@ from lightning_robust import ERM
 from lightning_robust.attacks import PGD
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks import AttackEvaluation, CorruptionEvaluation, DriftEvaluation
-from lightning_robust.evaluation import Probe
-from lightning_robust.evaluation._scores import mean_figure, paired
+from lightning_robust.evaluation import Probe, mean_figure, paired
 from lightning_robust.workflows.audit import Evaluator, judge, write
 from lightning_robust.workflows.audit.checks import Attacks, Check, Drift, Finding, Headline
 from tests.audit.models import Blobs, RowReader, run
