@@ -64,6 +64,15 @@ class SourceBacked(Protocol):
 
 
 @runtime_checkable
+class DecodesInputs(Protocol):
+    """A source whose inputs may be the encoded rows of a table."""
+
+    def decode(self, inputs: Any) -> Mapping[str, Any]:
+        """The table's columns as arrays, or nothing if `inputs` are not its rows."""
+        ...
+
+
+@runtime_checkable
 class WrapsData(Protocol):
     """A DataModule that serves the samples, and keeps the state, of another."""
 

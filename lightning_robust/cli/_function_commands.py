@@ -17,7 +17,7 @@ def run(command: str, arguments: Sequence[str]) -> int:
     """Call the function `command` of ``cli/_<command>.py`` with the options that are not null.
 
     A required `data`, and `model` if the file has a ``MODEL_CLASS``, arrive as settings to build from. With a
-    `ckpt_path`, `data` is by default the checkpoint's.
+    `ckpt_path`, `data` is by default the checkpoint's. The file's ``from_arguments`` may add options.
     """
     import_named_classes()
     # A method inside a plain dict, as in `compare`, is a description from which each run builds its own.
@@ -35,12 +35,14 @@ def run(command: str, arguments: Sequence[str]) -> int:
         parser.add_subclass_arguments(base, name, required=True, fail_untyped=False)
     parser.add_function_arguments(function, skip=set(described), fail_untyped=False, as_group=False)
     arguments = _with_switches_on(arguments, [f"--{name}" for name, flag in flags.items() if flag.default is False])
+    typed = arguments
     if "ckpt_path" in flags:
         parser.set_defaults(stored_data(arguments))
         arguments = with_checkpoint_last(arguments)
     config = parser.parse_args(arguments)
     settings = {name: parser.settings(config, name) for name in described}
     values = vars(parser.instantiate(config)) | settings
+    values |= module.from_arguments(typed) if hasattr(module, "from_arguments") else {}
     return function(**{name: value for name, value in values.items() if value is not None and name != "config"}) or 0
 
 

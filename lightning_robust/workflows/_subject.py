@@ -80,7 +80,7 @@ class Subject(Predictor):
 
     def privacy(self) -> dict[str, Any]:
         if not hasattr(type(self.module), "privacy_statement"):
-            return {"skipped": "The model carries no privacy statement: it is not a DPSGD module or checkpoint."}
+            return {"skipped": "The model carries no privacy statement: it was not trained privately (DPSGD)."}
         return dict(self.module.privacy_statement())
 
 

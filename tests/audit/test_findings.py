@@ -44,7 +44,8 @@ def simulated_findings(seed, *, classes=30, size=1200, right=None, withstands=No
         population=Population([f"c{index}" for index in range(classes)], GROUPS, counts),
         settings=choose_settings(corruptions=CORRUPTIONS, attack_budgets="8/255"),
     )
-    return [own for check in BUILT_IN for own in check.findings(measurement, results.get(check.name, table(clean)))]
+    checks = [check for check in BUILT_IN if not check.opt_in]
+    return [own for check in checks for own in check.findings(measurement, results.get(check.name, table(clean)))]
 
 
 @pytest.mark.parametrize(("classes", "size"), [(3, 120), (300, 3000)])

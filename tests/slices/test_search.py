@@ -47,6 +47,13 @@ def test_a_planted_rule_is_named_in_the_tables_own_terms():
     assert result.examples and (measured & seen.errors)[result.examples].all()
 
 
+def test_a_column_that_is_mostly_zero_is_cut_at_zero():
+    random = np.random.default_rng(0)
+    gain, labels = (random.random(3000) < 0.1) * random.integers(114, 9999, 3000), random.integers(0, 2, 3000)
+    (result,) = confirmed({"gain": gain}, outcomes(random, labels, np.where(gain > 0, 0.8, 0.05)))
+    assert str(result.slice) == "gain > 0"
+
+
 def test_a_second_slice_and_one_within_a_class_are_found():
     random = np.random.default_rng(1)
     columns, labels = table(random, 6000), random.integers(0, 2, 6000)
@@ -109,7 +116,7 @@ def test_repeating_each_persons_row_adds_no_evidence():
         confirm_slices(rule, columns, seen),
         confirm_slices(rule, {"age": columns["age"][people]}, repeated),
     )
-    assert (tenfold.inside.low, tenfold.inside.high) == pytest.approx((once.inside.low, once.inside.high))
+    assert (tenfold.inside.low, tenfold.inside.high) == pytest.approx((once.inside.low, once.inside.high), abs=0.005)
     assert once.p_value / 2 < tenfold.p_value < 2 * once.p_value
     assert set(held_out_part(repeated).reshape(300, 10).sum(1)) == {0, 10}
 

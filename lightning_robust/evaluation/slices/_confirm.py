@@ -6,9 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lightning_robust.evaluation._proportions import ALPHA, Estimate, Sums, overall
+from lightning_robust.evaluation._proportions import Estimate, overall
+from lightning_robust.evaluation._scores import Scores
 from lightning_robust.evaluation.slices._slice import Rule, Samples, Slice
 
+# One-sided, so it matches a 95% interval, and leaves an audit's other findings their part of 5%.
+ALPHA = 0.025
 # With enough samples any gap is significant.
 LEAST_GAP = 0.05
 _EXAMPLES = 8
@@ -23,12 +26,14 @@ class Outcomes:
         predictions: The predicted classes, with -1 where the model gave no answer.
         confidence: The probability of the predicted class. Without it no slice is called ambiguous.
         units: An id per person or patient, whose samples are not independent.
+        weights: How many samples each stands for in the accuracies, if they were drawn unevenly.
     """
 
     labels: np.ndarray
     predictions: np.ndarray
     confidence: np.ndarray | None = None
     units: np.ndarray | None = None
+    weights: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         for name, values in list(vars(self).items()):
@@ -78,7 +83,14 @@ def confirm_slices(
 
     If errors depend on the class alone, the chance that any slice is confirmed is at most `alpha`.
     """
-    results = [_measure(one, samples, outcomes) for one in slices]
+    return confirm_located(slices, [one.locate(samples, outcomes.labels) for one in slices], outcomes, alpha)
+
+
+def confirm_located(
+    slices: Sequence[Slice], places: Sequence[np.ndarray], outcomes: Outcomes, alpha: float = ALPHA
+) -> list[SliceResult]:
+    """As `confirm_slices`, from each slice's `locate`, which can be collected batch by batch."""
+    results = [_measure(one, place, outcomes) for one, place in zip(slices, places, strict=True)]
     corrected = 0.0
     for rank, index in enumerate(np.argsort([result.p_value for result in results], kind="stable")):
         result = results[index]
@@ -88,41 +100,31 @@ def confirm_slices(
     return results
 
 
-def _measure(one: Slice, samples: Samples, outcomes: Outcomes) -> SliceResult:
+def _measure(one: Slice, place: np.ndarray, outcomes: Outcomes) -> SliceResult:
     labels, errors, units = outcomes.labels, outcomes.errors, outcomes.unit_indices
-    members = one.members(samples, labels)
+    members = one.in_class(place[:, 0] > 0, labels)
     if not members.any():
         return SliceResult(one, Estimate(), Estimate(), 1.0, False, False, [])
-    class_weights = np.bincount(labels, members) / np.maximum(np.bincount(labels, ~members), 1)
+    weights = np.ones(len(labels)) if outcomes.weights is None else outcomes.weights
+    inside, outside = weights * members, weights * ~members
+    to_same_mix = np.bincount(labels, inside) / np.maximum(np.bincount(labels, outside), 1e-12)
     examples = np.flatnonzero(members & errors)
     if not isinstance(one, Rule):
-        examples = examples[np.argsort(-one.coordinates(samples, labels)[0][examples], kind="stable")]
+        examples = examples[np.argsort(-place[examples, 1], kind="stable")]
     return SliceResult(
         one,
-        inside=_accuracy(~errors, members.astype(float), units),
-        outside=_accuracy(~errors, ~members * class_weights[labels], units),
+        inside=_accuracy(outcomes, inside),
+        outside=_accuracy(outcomes, outside * to_same_mix[labels]),
         p_value=_p_value(members, labels, errors, units),
         confirmed=False,
-        ambiguous=_is_ambiguous(one, samples, outcomes),
+        ambiguous=_is_ambiguous(one, place, outcomes),
         examples=examples[:_EXAMPLES].tolist(),
     )
 
 
-def _design_effect(terms: np.ndarray, units: np.ndarray) -> float:
-    """How many times the variance of a sum of centred `terms` exceeds that of independent ones."""
-    return max(1.0, float((np.bincount(units, terms) ** 2).sum() / (terms**2).sum())) if terms.any() else 1.0
-
-
-def _accuracy(hits: np.ndarray, weights: np.ndarray, units: np.ndarray) -> Estimate:
-    """A weighted mean, with the Clopper–Pearson interval of its effective sample size."""
-    if not weights.any():
-        return Estimate()
-    value = float(np.average(hits, weights=weights))
-    # Where all agree, nothing shows how alike a unit's samples are, so they count as one.
-    terms = weights * (hits - value) if 0 < value < 1 else weights
-    size = np.array([weights.sum() ** 2 / (weights**2).sum() / _design_effect(terms, units)])
-    estimate = overall(Sums(size, size * value, size * value))
-    return replace(estimate, value=value, count=int(np.count_nonzero(weights)))
+def _accuracy(outcomes: Outcomes, weights: np.ndarray) -> Estimate:
+    units = None if outcomes.units is None else outcomes.unit_indices
+    return overall(Scores(1.0 - outcomes.errors, 0.0, weights, units)[weights > 0].pooled())
 
 
 def _p_value(members: np.ndarray, labels: np.ndarray, errors: np.ndarray, units: np.ndarray) -> float:
@@ -139,16 +141,17 @@ def _p_value(members: np.ndarray, labels: np.ndarray, errors: np.ndarray, units:
         return exact
     terms = (members - size[labels] / count[labels]) * (errors - wrong[labels] / count[labels])
     freedom = min(len(np.unique(units[side])) for side in (members, ~members & (size[labels] > 0))) - 1
-    deflated = norm.isf(max(exact, 1e-300)) / math.sqrt(_design_effect(terms, units))
+    design_effect = max(1.0, (np.bincount(units, terms) ** 2).sum() / max((terms**2).sum(), 1e-12))
+    deflated = norm.isf(max(exact, 1e-300)) / math.sqrt(design_effect)
     return max(exact, float(t.sf(deflated, freedom))) if freedom > 0 else 1.0
 
 
-def _is_ambiguous(one: Slice, samples: Samples, outcomes: Outcomes) -> bool:
+def _is_ambiguous(one: Slice, place: np.ndarray, outcomes: Outcomes) -> bool:
     """Whether the model's own doubt explains the errors, and its scores hold nothing that would mend them."""
     from sklearn.isotonic import isotonic_regression  # Slow to import.
 
     labels, errors = outcomes.labels, outcomes.errors
-    covered = one.covers(samples, labels)
+    covered = place[:, 0] > 0
     if outcomes.confidence is None or (outcomes.predictions[covered] < 0).any():
         return False
     confidence = np.nan_to_num(outcomes.confidence)
@@ -163,7 +166,7 @@ def _is_ambiguous(one: Slice, samples: Samples, outcomes: Outcomes) -> bool:
     score = np.where(outcomes.predictions == one.label, confidence, -confidence)[covered]
     is_member = labels[covered] == one.label
     strata = np.zeros(len(score), int)
-    for values in one.coordinates(samples, labels):
+    for values in place.T[1:]:
         edges = np.quantile(values[covered][is_member], np.linspace(0, 1, 9), method="nearest")
         strata = 10 * strata + np.searchsorted(edges, values[covered], side="right")
     return abs(_area_under_curve(score, is_member, strata) - 0.5) < 0.15

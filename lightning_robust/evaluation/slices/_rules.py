@@ -63,23 +63,23 @@ def _conditions(name: str, values: np.ndarray) -> Iterator[Condition]:
                 yield Condition(name, "≠", str(value))
     elif len(distinct) == 2:
         yield from (Condition(name, "=", float(value)) for value in distinct)
+    elif len(distinct) <= len(_QUANTILES):
+        yield from (Condition(name, operator, float(value)) for value in distinct[1:] for operator in ("<", "≥"))
     else:
-        for threshold in _thresholds(np.sort(known).astype(float), distinct.astype(float)):
-            yield from (Condition(name, "<", threshold), Condition(name, "≥", threshold))
+        ranges = _quantile_ranges(known[np.isfinite(known)].astype(float))
+        for threshold in sorted({_roundest(low, high) for low, high in ranges}):
+            if distinct[0] < threshold:
+                yield from (Condition(name, "<", threshold), Condition(name, "≥", threshold))
+        # Where many rows share one value, such as a gain of 0, the cut may belong on either side of it.
+        for tied in sorted({low for low, high in ranges if low == high < distinct[-1]}):
+            yield from (Condition(name, "≤", tied), Condition(name, ">", tied))
 
 
-def _thresholds(ordered: np.ndarray, distinct: np.ndarray) -> list[float]:
-    """Round numbers near the quantiles. Where a quantile falls among equal values, one on each side of those."""
-    if len(distinct) <= len(_QUANTILES):
-        return distinct[1:].tolist()
-    found = set()
-    for quantile in _QUANTILES:
-        slack = min(0.025, quantile / 4, (1 - quantile) / 4)
-        low, high = np.quantile(ordered, [quantile - slack, quantile + slack], method="nearest").tolist()
-        found.add(_roundest(low, high))
-        if low == high < distinct[-1]:
-            found.add(float(distinct[np.searchsorted(distinct, high, side="right")]))
-    return sorted(value for value in found if ordered[0] < value < math.inf)
+def _quantile_ranges(values: np.ndarray) -> list[tuple[float, float]]:
+    """A little below and above each quantile, which leaves room for a round number."""
+    slack = np.minimum(0.025, np.minimum(_QUANTILES, 1 - _QUANTILES) / 4)
+    lows, highs = np.quantile(values, [_QUANTILES - slack, _QUANTILES + slack], method="nearest").tolist()
+    return list(zip(lows, highs, strict=True))
 
 
 def _roundest(low: float, high: float) -> float:

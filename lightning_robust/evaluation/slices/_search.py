@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lightning_robust.evaluation._proportions import ALPHA
-from lightning_robust.evaluation.slices._confirm import Outcomes, SliceResult, confirm_slices
+from lightning_robust.evaluation.slices._confirm import ALPHA, Outcomes, SliceResult, confirm_slices
 from lightning_robust.evaluation.slices._regions import RegionSearch
 from lightning_robust.evaluation.slices._rules import RuleSearch
 from lightning_robust.evaluation.slices._score import LEAST_SIZE, expected_errors, log_likelihood_ratio
@@ -43,17 +42,17 @@ def find_slices(samples: Samples, outcomes: Outcomes, *, alpha: float = ALPHA, s
     if sizes - {len(outcomes.labels)}:
         raise ValueError(f"There are {len(outcomes.labels)} outcomes for {sorted(sizes)} samples. Give one for each.")
     held_out = held_out_part(outcomes, seed)
-    slices = _search(select(samples, ~held_out), outcomes[~held_out], seed)
+    slices = search(select(samples, ~held_out), outcomes[~held_out], seed)
     results = confirm_slices(slices, select(samples, held_out), outcomes[held_out], alpha=alpha)
     return [replace(result, examples=np.flatnonzero(held_out)[result.examples].tolist()) for result in results]
 
 
-def _search(samples: Samples, outcomes: Outcomes, seed: int) -> list[Slice]:
+def search(samples: Samples, outcomes: Outcomes, seed: int) -> list[Slice]:
     """The best slice, then the best among the samples outside it, and so on."""
     labels, errors = outcomes.labels, outcomes.errors
     if len(labels) < 2 * LEAST_SIZE or not errors.any():
         return []
-    search = (
+    proposer = (
         RuleSearch(samples, labels, errors)
         if isinstance(samples, Mapping)
         else RegionSearch(samples, labels, outcomes.predictions, seed)
@@ -61,7 +60,7 @@ def _search(samples: Samples, outcomes: Outcomes, seed: int) -> list[Slice]:
     slices: list[Slice] = []
     left = np.ones(len(labels), bool)
     while len(slices) < _MOST_SLICES and errors[left].any():
-        ranked = sorted(search.proposals(np.flatnonzero(left)), key=lambda pair: -pair[0])
+        ranked = sorted(proposer.proposals(np.flatnonzero(left)), key=lambda pair: -pair[0])
         strong = (one for score, one in ranked if score > (_LEAST_SCORE if slices else 0))
         best = next((one for one in strong if _is_new(one.members(samples, labels) & errors, left)), None)
         if best is None:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 FORMAT_VERSION = 1
+_ORDERINGS: dict[str, Any] = {"<": np.less, "≤": np.less_equal, ">": np.greater, "≥": np.greater_equal}
 
 #: A table's columns by name, as numbers with NaN for gaps or as texts with "" for gaps; or features ``(N, D)``.
 Samples = Mapping[str, np.ndarray] | np.ndarray
@@ -17,7 +18,7 @@ class Condition(NamedTuple):
     """A test of one column. A gap satisfies only ``is missing``."""
 
     column: str
-    operator: Literal["<", "≥", "=", "≠", "is missing"]
+    operator: Literal["<", "≤", ">", "≥", "=", "≠", "is missing"]
     value: float | str = ""
 
     def holds(self, values: np.ndarray) -> np.ndarray:
@@ -30,8 +31,7 @@ class Condition(NamedTuple):
                 f"The slice asks whether {self}, but that column now holds {'numbers' if is_numeric else 'texts'}. "
                 "Read the table as when the slice was found, or search again."
             )
-        compare = {"<": np.less, "≥": np.greater_equal, "=": np.equal, "≠": np.not_equal}[self.operator]
-        return compare(values, self.value) & ~gaps
+        return {**_ORDERINGS, "=": np.equal, "≠": np.not_equal}[self.operator](values, self.value) & ~gaps
 
     def __str__(self) -> str:
         value = self.value if isinstance(self.value, str) else np.format_float_positional(self.value, trim="-")
@@ -58,8 +58,15 @@ class Slice(ABC):
     def members(self, samples: Samples, labels: np.ndarray) -> np.ndarray:
         """Which samples ``(N,)`` belong to the slice."""
         labels = np.asarray(labels)
-        covered = self.covers(samples, labels)
+        return self.in_class(self.covers(samples, labels), labels)
+
+    def in_class(self, covered: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """The members among the samples that the slice covers."""
         return covered if self.label is None else covered & (labels == self.label)
+
+    def locate(self, samples: Samples, labels: np.ndarray) -> np.ndarray:
+        """`covers`, then the `coordinates`, as columns: all that testing the slice needs to know of the inputs."""
+        return np.column_stack([self.covers(samples, labels), *self.coordinates(samples, labels)]).astype(float)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, which `from_dict` reads."""
@@ -94,7 +101,7 @@ class Rule(Slice):
         return np.all([one.holds(self._column(samples, one.column)) for one in self.conditions], axis=0)
 
     def coordinates(self, samples: Samples, labels: np.ndarray) -> list[np.ndarray]:
-        names = dict.fromkeys(one.column for one in self.conditions if one.operator in "<≥")
+        names = dict.fromkeys(one.column for one in self.conditions if one.operator in _ORDERINGS)
         return [self._column(samples, name) for name in names]
 
     def _column(self, samples: Samples, name: str) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 from lightning_robust import __version__
 from lightning_robust.evaluation._scores import as_figure
 from lightning_robust.workflows.audit._measure import Measurement
+from lightning_robust.workflows.audit._priorities import harm
 from lightning_robust.workflows.audit._report import AuditReport
 from lightning_robust.workflows.audit._thresholds import Threshold, read_thresholds
 from lightning_robust.workflows.audit._wording import figure_text
@@ -24,12 +25,14 @@ def judge(
     thresholds: str | Sequence[str] = (),
     name: str | None = None,
     baseline_name: str | None = None,
+    next_step: str | None = None,
 ) -> AuditReport:
     """The report on `measurement`, without files: it has no page, and its findings have no configs yet."""
     model, *baselines = measurement.subjects
     summary: dict[str, Any] = {}
     unmeasured: dict[str, str | None] = {}
-    sections, findings, notes = {}, [], list(measurement.notes)
+    notes: list[str] = []
+    sections, findings = {}, []
     for check in measurement.checks:
         try:
             if isinstance(results := measurement.results[check.name], str):
@@ -40,7 +43,8 @@ def judge(
             unmeasured |= check.unmeasured(measurement, results)
         except Skip as reason:
             section = {"skipped": str(reason)}
-        summary |= {metric: section.pop(metric, as_figure()) for metric in check.headlines}
+        if section.get("skipped") != check.opt_in:
+            summary |= {metric: section.pop(metric, as_figure()) for metric in check.headlines}
         sections[check.name] = section
     privacy = model.privacy()
     if baselines and baselines[0].is_private:
@@ -50,6 +54,7 @@ def judge(
         gate.check({"summary": summary, "privacy": privacy}, _objection(gate, measurement, unmeasured))
         for gate in gates
     ]
+    can_gain = any(not finding["values"].get("ambiguous") for finding in findings)
     figures = {
         "format_version": FORMAT_VERSION,
         "version": __version__,
@@ -63,15 +68,21 @@ def judge(
             "seed": measurement.settings.seed,
             **{name: getattr(measurement.settings.normalisation, name, None) for name in ("mean", "std")},
         },
-        "notes": [*_notes(measurement, summary), *notes],
+        "notes": [*measurement.notes, *_notes(measurement, summary), *notes],
         "passed": all(outcome["passed"] for outcome in outcomes),
         "thresholds": outcomes,
-        "findings": findings,
+        "findings": sorted(findings, key=harm, reverse=True),
+        "next_step": (next_step or _repair_call(measurement)) if can_gain else None,
         "summary": summary,
         **sections,
         "privacy": privacy,
     }
     return AuditReport(figures, None, checks=measurement.checks)
+
+
+def _repair_call(measurement: Measurement) -> str:
+    given = measurement.settings.normalisation
+    return "repair(model, data)" if given is None else f"repair(model, data, mean={given.mean}, std={given.std})"
 
 
 def _objection(gate: Threshold, measurement: Measurement, unmeasured: Mapping[str, str | None]) -> str | None:

@@ -112,7 +112,8 @@ class Evaluator:
         results: dict[str, list[Any] | str] = {}
         for check in known:
             try:
-                results[check.name] = check.measure(self) if check in wanted else "This check was not asked for."
+                unwanted = check.opt_in or "This check was not asked for."
+                results[check.name] = check.measure(self) if check in wanted else unwanted
             except Skip as reason:
                 results[check.name] = str(reason)
         return Measurement(

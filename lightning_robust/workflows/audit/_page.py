@@ -6,14 +6,15 @@ import io
 import math
 import re
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
 from typing import Any
 
 import jinja2
 from torch import Tensor
 
+from lightning_robust._files import printable
 from lightning_robust.workflows.audit import _wording
 from lightning_robust.workflows.audit._measure import Measurement
+from lightning_robust.workflows.audit._priorities import opening, shown_metrics
 from lightning_robust.workflows.audit._thresholds import headlines_of
 
 _MOST_ROWS = 12
@@ -21,9 +22,10 @@ _MOST_COLUMNS = 8
 _THUMBNAIL_SIDE = 128
 
 
-def render_page(figures: Mapping[str, Any], measurement: Measurement) -> str:
+def page_environment(*packages: str) -> jinja2.Environment:
+    """Jinja with the filters, ``macros.html`` and ``page.css`` of every page, and the templates of `packages`."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(name, ".") for name in (*packages, __package__)]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -35,6 +37,7 @@ def render_page(figures: Mapping[str, Any], measurement: Measurement) -> str:
         "interval_text",
         "budget_text",
         "corruption_text",
+        "method_text",
         "shortened",
         "unit_of",
         "difference_unit",
@@ -42,6 +45,13 @@ def render_page(figures: Mapping[str, Any], measurement: Measurement) -> str:
     environment.filters.update({name: getattr(_wording, name) for name in wording})
     environment.filters.update(commas="{:,}".format, position=_position, worst_first=_worst_first, with_code=_with_code)
     environment.tests["number"] = lambda value: not math.isnan(value)
+    environment.filters["printable"] = printable
+    environment.globals["most_rows"] = _MOST_ROWS
+    return environment
+
+
+def render_page(figures: Mapping[str, Any], measurement: Measurement) -> str:
+    environment = page_environment()
     environment.filters.update(scatter=_scatter, map_columns=_map_columns, darkest=_darkest, png=_png)
     sections = [
         (check, figures[check.name], measurement.results[check.name], environment.from_string(check.template))
@@ -49,11 +59,11 @@ def render_page(figures: Mapping[str, Any], measurement: Measurement) -> str:
     ]
     return environment.get_template("page.html").render(
         figures,
-        style=files(__package__).joinpath("page.css").read_text(encoding="utf-8"),
+        shown=shown_metrics(figures),
+        opening=opening(figures),
         sections=sections,
         headlines=headlines_of(measurement.checks),
         class_names=measurement.population.class_names,
-        most_rows=_MOST_ROWS,
         shared_caveats=_shared_caveats(figures["findings"]),
     )
 
@@ -64,12 +74,12 @@ def _position(fraction: float) -> str:
 
 def _with_code(sentence: str) -> str:
     """Escaped HTML, in which an argument's name is code."""
-    return re.sub(r"`(\w+)`", r"<code>\1</code>", html.escape(sentence))
+    return re.sub(r"`([\w=-]+)`", r"<code>\1</code>", html.escape(sentence))
 
 
 def _shared_caveats(findings: Sequence[Mapping[str, Any]]) -> list[str]:
     """Those of every finding, which are said once."""
-    first, *others = [finding["caveats"] for finding in findings] or [[]]
+    first, *others = [finding["caveats"] for finding in findings if finding["method"]] or [[]]
     return [caveat for caveat in first if others and all(caveat in other for other in others)]
 
 

@@ -45,7 +45,7 @@ REMEDIES = {
     "unequal_degradation": Remedy(
         "FairSAM",
         "It seeks weights that are flat for every group alike, and needs no knowledge of the corruption. If you know "
-        "which to expect, PMH matched to it on group-balanced batches can close more of the gap.",
+        "which to expect, the matching principle (PMH) on group-balanced batches can close more of the gap.",
         {},
     ),
     "degradation": Remedy(

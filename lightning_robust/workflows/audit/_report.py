@@ -13,6 +13,7 @@ from lightning_robust._files import printable
 from lightning_robust.config import Spec
 from lightning_robust.config._arguments import revive
 from lightning_robust.methods import RobustModule
+from lightning_robust.workflows.audit._priorities import opening, shown_metrics
 from lightning_robust.workflows.audit._thresholds import headlines_of
 from lightning_robust.workflows.audit._wording import (
     budget_text,
@@ -20,6 +21,7 @@ from lightning_robust.workflows.audit._wording import (
     epsilon_text,
     figure_text,
     interval_text,
+    method_text,
     shortened,
     unit_of,
 )
@@ -58,8 +60,14 @@ class AuditReport:
 
     @property
     def findings(self) -> list[dict[str, Any]]:
-        """The weaknesses that stand clear of noise, each with a ``title``, a ``method`` and a ``config``."""
+        """The weaknesses, worst first, each with a ``title``, a ``method`` and a ``config``."""
         return self.figures["findings"]
+
+    @property
+    def slices(self) -> list[dict[str, Any]]:
+        """The confirmed slices, or all that were given, each with a ``name``, a ``class`` and an ``accuracy``."""
+        section = self.figures.get("slices", {})
+        return [row for row in section.get("rows", ()) if row["confirmed"] or not section["searched"]]
 
     @property
     def passed(self) -> bool:
@@ -90,31 +98,32 @@ class AuditReport:
 
     def _lines(self) -> Iterator[str]:
         figures = self.figures
-        against = f" against {shortened(figures['baseline']['name'])}" if figures["baseline"] else ""
-        yield f"{shortened(figures['model']['name'])}{against}, on {shortened(figures['data']['name'])}"
-        yield f"  {'':<26}{'':>8}  {'95% interval':<20}{'n':>8}" + ("  baseline  difference" if against else "")
+        names = [shortened(method_text(figures[who]["name"])) for who in ("model", "baseline") if figures[who]]
+        yield from (opening(figures), "")
+        yield f"Model: {' against '.join(names)}, on {shortened(figures['data']['name'])}"
+        yield f"  {'':<26}{'':>8}  {'95% interval':<20}{'samples':>8}" + ("  baseline  difference" if names[1:] else "")
         titles = {metric: headline.title for metric, headline in headlines_of(self.checks).items()}
-        for metric, figure in self.summary.items():
-            if not math.isnan(figure["value"]):
-                yield _summary_line(titles.get(metric, metric), unit_of(metric), figure)
+        for metric in shown_metrics(figures):
+            yield _summary_line(titles.get(metric, metric), unit_of(metric), self.summary[metric])
         if "rows" in (attacks := figures["attacks"]):
-            yield f"  Attack: {budget_text(attacks['rows'][-1]['budget'])}, by {figures['settings']['attack']}"
+            budget, attack = budget_text(attacks["rows"][-1]["budget"]), figures["settings"]["attack"]
+            yield f"  Attack: {budget} at most on each input value, by projected gradient descent ({attack})"
         if "epsilon" in (privacy := figures["privacy"]):
             caveat = "" if privacy["guarantee_holds"] else ", but the guarantee does not hold"
-            yield f"  {'Privacy ε':<26}{epsilon_text(privacy['epsilon']):>8}  at δ = {privacy['delta']:g}{caveat}"
+            yield f"  {'Privacy loss ε':<26}{epsilon_text(privacy['epsilon']):>8}  at δ = {privacy['delta']:g}{caveat}"
         for name in (*(check.name for check in self.checks), "privacy"):
             if "skipped" in figures.get(name, {}):
                 yield f"  Skipped {name}: {figures[name]['skipped']}"
         yield from figures["notes"]
         yield ""
-        for finding in self.findings:
-            yield f"• {finding['title']}."
-            if finding["method"]:
-                yield f"  Try {finding['method']}: {finding['command']}"
-        yield from dict.fromkeys(f"Note: {caveat}" for finding in self.findings for caveat in finding["caveats"])
-        if not self.findings:
-            yield "No weakness stands clear of noise."
-        yield ""
+        if self.findings:
+            yield "Findings, worst first:"
+            yield from (f"{rank:>3}. {_finding_line(finding)}" for rank, finding in enumerate(self.findings, 1))
+            yield ""
+        if next_step := figures.get("next_step"):
+            yield f"Next step: {next_step}"
+        if configs := [finding["config"] for finding in self.findings if finding["config"]]:
+            yield f"To train afresh instead, see the report's notes on {', '.join(dict.fromkeys(configs))}."
         for threshold in figures["thresholds"]:
             measured = "not measured" if math.isnan(threshold["value"]) else f"is {threshold['value']:.4g}"
             measured += f", but {threshold['objection']}" if threshold.get("objection") else ""
@@ -145,3 +154,8 @@ def _summary_line(title: str, unit: str, figure: Mapping[str, Any]) -> str:
         line += f"  {figure_text(figure['baseline'], unit):>8}"
         line += f"  {figure_text(change, signed)} ({interval_text(change, signed)})"
     return line
+
+
+def _finding_line(finding: Mapping[str, Any]) -> str:
+    is_ambiguous = finding.get("values", {}).get("ambiguous")
+    return finding["title"] + (", but are only ambiguous samples near the boundary." if is_ambiguous else ".")

@@ -1,8 +1,8 @@
 """`audit`: from a model and its data to a report on disk."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from lightning.pytorch import LightningDataModule
 from torch import nn
@@ -15,7 +15,7 @@ from lightning_robust.workflows.audit._measure import Evaluator
 from lightning_robust.workflows.audit._report import AuditReport
 from lightning_robust.workflows.audit._thresholds import read_thresholds
 from lightning_robust.workflows.audit._write import FILES, write_files
-from lightning_robust.workflows.audit.checks import Check, choose_checks
+from lightning_robust.workflows.audit.checks import Check, Slices, choose_checks
 
 
 def audit(
@@ -26,6 +26,7 @@ def audit(
     baseline: nn.Module | None = None,
     thresholds: str | Sequence[str] = (),
     checks: str | Check | Sequence[str | Check] = "all",
+    slices: bool | Sequence[Mapping[str, Any]] = False,
     quick: bool = False,
     split: Literal["test", "val"] = "test",
     max_samples: int | None = None,
@@ -41,6 +42,7 @@ def audit(
     name: str | None = None,
     baseline_name: str | None = None,
     epochs: int | None = None,
+    next_step: str | None = None,
     seed: int = 0,
     verbose: bool = True,
 ) -> AuditReport:
@@ -56,6 +58,8 @@ def audit(
         thresholds: Conditions such as ``worst_group_accuracy >= 0.7``, which decide the report's `passed`.
         checks: The sections to measure: any of ``classes``, ``confusions``, ``groups``, ``corruptions``, ``attacks``
             and ``drift``, or ``all``. In Python, a `Check` object adds a section or replaces the one of its name.
+        slices: Also search for weak slices, which need no group labels. Given an earlier report's `slices`, measure
+            those instead.
         quick: Use fewer samples, corruptions and attack steps.
         split: The DataModule's split to audit. Choose between models on ``val``.
         max_samples: The most samples that any section uses, in place of its own limit.
@@ -72,9 +76,15 @@ def audit(
         name: What to call `model`.
         baseline_name: What to call `baseline`.
         epochs: The length of training in the configs. By default that of the model's own Trainer, else 30.
+        next_step: What the report tells its reader to run if there are findings. By default a call of `repair`.
         seed: Decides the subsets, the corruptions and the noise.
         verbose: Show progress bars and print the summary.
     """
+    if slices is not False:
+        checks = [
+            *([checks] if isinstance(checks, str | Check) else checks),
+            Slices(None if slices is True else slices),
+        ]
     read_thresholds(thresholds, choose_checks(checks)[0], has_baseline=baseline is not None)
     epochs = None if epochs is None else whole_number("epochs", epochs)
     one_of("split", split, ("test", "val"))
@@ -101,7 +111,7 @@ def audit(
     evaluator.measure(())
     with output_folder(output_dir, FILES) as folder:
         measurement = evaluator.measure(checks)
-        report = judge(measurement, thresholds=thresholds, name=name, baseline_name=baseline_name)
+        report = judge(measurement, thresholds=thresholds, name=name, baseline_name=baseline_name, next_step=next_step)
         report = write_files(report, measurement, folder, epochs)
     if verbose:
         show(report)

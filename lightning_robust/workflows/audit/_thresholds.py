@@ -27,7 +27,7 @@ class Threshold:
         if self.metric == "epsilon":
             value = figures["privacy"]["epsilon"] if figures["privacy"].get("guarantee_holds") else math.nan
         else:
-            figure = figures["summary"][self.metric]
+            figure = figures["summary"].get(self.metric, {})
             figure = figure.get("difference", {}) if "difference" in self.parts else figure
             value = figure.get(next((end for end in ("low", "high") if end in self.parts), "value"), math.nan)
         return {

@@ -8,6 +8,15 @@ from lightning_robust._files import printable
 
 _LONGEST_NAME = 80
 UNDEFINED = "n/a"
+_METHOD_NAMES = {
+    "AdversarialTraining": "adversarial training",
+    "CAR": "confusion-aware regularisation (CAR)",
+    "DPSGD": "differentially private stochastic gradient descent (DPSGD)",
+    "ERM": "ordinary training (ERM)",
+    "FairSAM": "fair sharpness-aware minimisation (FairSAM)",
+    "GroupDRO": "group distributionally robust optimisation (GroupDRO)",
+    "PMH": "the matching principle (PMH)",
+}
 
 
 def percent(value: float) -> str:
@@ -71,6 +80,16 @@ def epsilon_text(epsilon: float) -> str:
 
 def corruption_text(name: str | None) -> str:
     return "Corruption on average" if name is None else name.replace("_", " ").capitalize().replace("Jpeg", "JPEG")
+
+
+def method_text(name: str) -> str:
+    """A method's short name, or a model's that begins with one, in words.
+
+    >>> method_text("ERM (resnet18)"), method_text("MyNet")
+    ('resnet18, ordinary training (ERM)', 'MyNet')
+    """
+    method, _, network = name.removesuffix(")").partition(" (")
+    return ", ".join(filter(None, (network, _METHOD_NAMES[method]))) if method in _METHOD_NAMES else name
 
 
 def shortened(name: str) -> str:

@@ -10,11 +10,12 @@ from lightning_robust.workflows.audit.checks._confusions import Confusions
 from lightning_robust.workflows.audit.checks._corruptions import Corruptions
 from lightning_robust.workflows.audit.checks._drift import Drift
 from lightning_robust.workflows.audit.checks._groups import Groups
+from lightning_robust.workflows.audit.checks._slices import Slices
 
-__all__ = ["Attacks", "Check", "Drift", "Finding", "Headline", "Skip"]
+__all__ = ["Attacks", "Check", "Drift", "Finding", "Headline", "Skip", "Slices"]
 
 #: In the order of the report.
-BUILT_IN: tuple[Check, ...] = (Classes(), Confusions(), Groups(), Corruptions(), Attacks(), Drift())
+BUILT_IN: tuple[Check, ...] = (Classes(), Confusions(), Groups(), Slices(), Corruptions(), Attacks(), Drift())
 _REPORT_KEYS = "format_version version created model baseline data settings notes passed thresholds findings summary"
 
 
@@ -27,8 +28,8 @@ def choose_checks(checks: str | Check | Sequence[str | Check]) -> tuple[tuple[Ch
     for check in [checks] if isinstance(checks, str | Check) else checks:
         if not isinstance(check, Check):
             name = one_of("checks", check, ("all", *(own.name for own in BUILT_IN)))
-            names |= {own.name for own in BUILT_IN} if name == "all" else {name}
-        elif not check.name.isidentifier() or check.name in (*_REPORT_KEYS.split(), "privacy"):
+            names |= {own.name for own in BUILT_IN if not own.opt_in} if name == "all" else {name}
+        elif not check.name.isidentifier() or check.name in (*_REPORT_KEYS.split(), "next_step", "privacy"):
             raise ValueError(f"{type(check).__name__} has the name {check.name!r}. Give it a word of its own.")
         else:
             known[check.name] = check

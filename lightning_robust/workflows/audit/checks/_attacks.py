@@ -53,7 +53,7 @@ class Attacks(Check):
     headlines: ClassVar = {
         "robust_accuracy": Headline("Under attack"),
         "balanced_robust_accuracy": Headline("Balanced, under attack"),
-        "tail_robust_accuracy": Headline("Tail, under attack"),
+        "tail_robust_accuracy": Headline("Rare classes under attack"),
     }
     template = '{% include "sections/attacks.html" %}'
 

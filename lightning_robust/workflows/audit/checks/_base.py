@@ -65,11 +65,14 @@ class Check:
         headlines: The entries of its `section` that move to the summary.
         template: Its part of the page, in Jinja with the page's macros. `content` is its section, and `results` what
             it measured. By default the headlines.
+        opt_in: For a built-in check that ``all`` leaves out, how to ask for it. Until then the summary lacks its
+            headlines.
     """
 
     name: ClassVar[str] = ""
     headlines: ClassVar[Mapping[str, Headline]] = {}
     template: ClassVar[str] = "{{ headline(check.headlines) }}"
+    opt_in: ClassVar[str] = ""
 
     def measure(self, evaluator: "Evaluator") -> list[Any]:
         """Something for each model, usually from ``evaluator.run(title, probe, limit)``. By default the clean pass."""

@@ -44,7 +44,7 @@ class Corruptions(Check):
     name = "corruptions"
     headlines: ClassVar = {
         "corrupted_accuracy": Headline("Under corruption"),
-        "degradation_disparity": Headline("Disparity Δp, points"),
+        "degradation_disparity": Headline("Group gap in loss, points"),
     }
     template = '{% include "sections/corruptions.html" %}'
 

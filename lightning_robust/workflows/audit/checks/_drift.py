@@ -43,7 +43,7 @@ class Drift(Check):
     name = "drift"
     headlines: ClassVar = {
         "flip_rate": Headline("Flipped by faint noise"),
-        "tdi": Headline("Drift, TDI × 1000", is_fraction=False),
+        "tdi": Headline("Feature drift × 1000", is_fraction=False),
     }
     template = '{% include "sections/drift.html" %}'
 
@@ -84,7 +84,7 @@ class Drift(Check):
         is_frozen = not all(weight.requires_grad for weight in model.network.parameters())
         if self.features == "head_input" and is_frozen and model.trains_only_head:
             yield (
-                "TDI is that of the frozen features, which training the head cannot change. For the logits' TDI, as "
+                "The drift is that of the frozen features, which training the head cannot change. For the logits', as "
                 'DriftEvaluation logs it, pass checks=["all", Drift(features="trained")].'
             )
 
