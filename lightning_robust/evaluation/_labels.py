@@ -17,10 +17,10 @@ Unpack = Callable[[Any], Batch]
 _SPOT_CHECKS = 32
 
 
-def read_labels(view: LoaderView, prepare: Unpack) -> Labels:
+def read_labels(view: LoaderView, prepare: Unpack, batch_size: int | None = None) -> Labels:
     """In one pass over the samples."""
     tally = Tally()
-    for _, target, group in map(prepare, view.dataloader(256)):
+    for _, target, group in map(prepare, view.dataloader(batch_size)):
         tally.add({"target": target, **({} if group is None else {"group": group})})
     if not (columns := tally.columns()):
         raise ValueError("The dataloader is empty. Give it at least one sample.")
@@ -37,13 +37,18 @@ def stored_labels(
     target, groups = stored
     # One sample of each label, since a dataset or a hook may merge or renumber classes.
     rows = list({label: row for row, label in enumerate(target.tolist())}.values()) if target.ndim == 1 else [0]
-    # A collate function that mixes samples needs at least two.
-    rows = rows * 2 if len(rows) == 1 else rows[:_SPOT_CHECKS]
-    served = (prepare or unpack)(view.collate(rows))
-    if served.group is not None and (with_groups if groups is None else not _same(served.group, groups[rows])):
-        return None
-    is_comparable = target.ndim == 1 and served.target.shape == (len(rows),)
-    return None if is_comparable and not _same(served.target, target[rows]) else stored
+    # In the loader's own batches: images may differ in size, and a collate function that mixes samples needs two.
+    rows, size = rows[:_SPOT_CHECKS], min(view.loader.batch_size or 2, _SPOT_CHECKS)
+    for start in range(0, len(rows), size):
+        some = rows[start : start + size]
+        some = some * 2 if len(some) == 1 < size else some
+        served = (prepare or unpack)(view.collate(some))
+        is_comparable = served.target.ndim == target.ndim == 1
+        if len(served.target) != len(some) or (is_comparable and not _same(served.target, target[some])):
+            return None
+        if served.group is not None and (with_groups if groups is None else not _same(served.group, groups[some])):
+            return None
+    return stored
 
 
 def _same(served: Tensor, stored: Tensor) -> bool:

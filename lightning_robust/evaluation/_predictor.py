@@ -31,7 +31,7 @@ class Predictor(nn.Module):
     ) -> None:
         super().__init__()
         self.module: Any = module
-        self.is_method = isinstance(getattr(module, "facts", None), DataFacts)
+        self.is_method = isinstance(getattr(module, "facts", None), DataFacts) and hasattr(module, "record")
         own = getattr(module, "task", None)
         self.task: Task = task or (own if isinstance(own, Task) else Multiclass())
         self._precision, self.training = precision, module.training

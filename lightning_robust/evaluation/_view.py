@@ -24,6 +24,10 @@ from lightning_robust.batch import Batch, unpack_batch
 _SHARED_OPTIONS = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
 
 
+class UntraceableRowsError(ValueError):
+    """A collate function or a hook has dropped or added rows."""
+
+
 class LoaderView:
     """The samples that a loader draws from, each once and in a fixed order. The loader itself is left as it is.
 
@@ -140,7 +144,7 @@ class LoaderView:
         for raw, positions in zip(loader, self.positions.split(loader.batch_size), strict=False):
             batch = prepare(raw)
             if len(batch.target) != len(positions):
-                raise ValueError(
+                raise UntraceableRowsError(
                     f"{len(positions)} samples became a batch of {len(batch.target)}, so its rows cannot be traced "
                     "to them. Let the collate function and the data hooks keep one row per sample."
                 )

@@ -124,5 +124,7 @@ class Discovery:
             _log.info(
                 "Reading the labels in one pass over the data. Declare `class_counts` on a DataModule to skip it."
             )
-        self._labels = read_labels(view, self._unpack)
+        # Samples that come one at a time may differ in size.
+        is_single = getattr(view.loader, "batch_size", None) == 1
+        self._labels = read_labels(view, self._unpack, 1 if is_single else 256)
         return self._labels

@@ -6,11 +6,11 @@ import pytest
 import torch
 from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import Compose, Grayscale, ToTensor
 
-from lightning_robust import ERM
+from lightning_robust import DPSGD, ERM
 from lightning_robust.attacks import PGD
 from lightning_robust.callbacks import AttackEvaluation, CorruptionEvaluation, LongTailEvaluation, ParityEvaluation
 from lightning_robust.data.sources import Split
@@ -200,3 +200,28 @@ def test_an_image_folder_names_the_classes_and_must_agree_with_the_model():
     quiet_trainer(max_steps=1).fit(module, trained_on)
     with pytest.raises(ValueError, match="'dog' to the model and 'cat'"):
         run(module, data)
+
+
+@pytest.mark.parametrize("max_samples", [None, 30])
+def test_a_collate_function_may_leave_out_samples(max_samples):
+    rows = [None if index % 17 == 16 else (torch.zeros(1), index % 3 // 2) for index in range(60)]
+    data = DataLoader(rows, 8, collate_fn=lambda batch: default_collate([row for row in batch if row]))
+    report, kept = run(Told(2), data, max_samples=max_samples), [row[1] for row in rows if row]
+    figure = report.summary["accuracy"]
+    assert (figure["value"], figure["count"]) == pytest.approx((kept.count(0) / 57, max_samples or 57))
+    assert report.figures["data"]["available"] == 57 and "drops or adds rows" in str(report)
+
+
+def test_images_of_different_sizes_are_audited_one_at_a_time():
+    class Images(list):
+        targets = (0, 1) * 5
+
+    data = DataLoader(Images((torch.rand(2, 4 + index, 4), index % 2) for index in range(10)), 1)
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    assert run(model, data, max_samples=4, checks="classes").summary["accuracy"]["count"] == 4
+
+
+def test_a_wrapper_around_a_private_model_reads_no_counts_and_claims_no_epsilon():
+    private = DPSGD(RowReader([0.0, 0.0, -9.0]), noise_multiplier=1.0)
+    report = run(nn.Sequential(private), Blobs(), checks="classes", thresholds="epsilon <= 9")
+    assert {row["training_count"] for row in report.figures["classes"]["rows"]} == {None} and not report.passed

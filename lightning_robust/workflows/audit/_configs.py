@@ -55,7 +55,7 @@ class ConfigWriter:
             remedy = REMEDIES["class_without_tail"]
         if subject.is_private and finding.kind in _FIXED_PRIVATELY:
             remedy, stored = REMEDIES["private"], getattr(subject.module, "hparams", {})
-            spent = float(subject.module.epsilon)
+            spent = float(subject.privacy().get("epsilon", 0))
             values["epsilon"] = stored.get("target_epsilon") or (spent if 0 < spent < math.inf else 1.0)
             arguments |= {name: stored[name] for name in _KEPT_PRIVATE_ARGUMENTS if stored.get(name) is not None}
             caveats.append("Training again on the same records spends privacy again, and the two ε add up.")

@@ -18,6 +18,7 @@ from lightning_robust.batch import Batch, without_sample_index
 from lightning_robust.evaluation import LoaderView, named_loaders
 from lightning_robust.evaluation._labels import Labels, read_labels, stored_labels
 from lightning_robust.evaluation._subsets import stratified_subset
+from lightning_robust.evaluation._view import UntraceableRowsError
 from lightning_robust.facts import declares_groups
 from lightning_robust.methods._discovery import Discovery
 from lightning_robust.methods._same_data import held_out_notes
@@ -41,6 +42,7 @@ class HeldOut:
     ) -> None:
         self.split, self._subject, self._settings = split, subjects[0], settings
         self._labels: Labels | None = None
+        self._changes_rows = False
         self._records = [subject.module.record for subject in subjects if subject.is_method]
         self._names_groups, self._drops_groups = names_groups, False
         # By its methods rather than its class, so that a `pytorch_lightning` DataModule will do too.
@@ -74,6 +76,8 @@ class HeldOut:
         if self._labels is None:
             stored = stored_labels(self.view, self._subject.unpack, prepare=self.prepare)
             target, groups = stored or read_labels(self.view, self.prepare)
+            if self.view.is_indexed and len(target) != self.size:
+                self._read_as_stream()
             return self.note_labels(self._subject.task.classes(target), groups)
         return self._labels
 
@@ -92,7 +96,16 @@ class HeldOut:
 
     def batches(self, positions: Tensor | Sequence[int] | None = None) -> Iterator[tuple[Batch, Tensor]]:
         """All samples, or those at `positions`, with their positions."""
-        return (self.view if positions is None else self.view.select(positions)).batches(self.prepare)
+        done = 0
+        try:
+            for batch, own in (self.view if positions is None else self.view.select(positions)).batches(self.prepare):
+                done = int(own[-1]) + 1
+                yield batch, own
+        except UntraceableRowsError:
+            self._read_as_stream()
+            for batch, own in self.batches(positions):
+                if (is_new := own >= done).any():
+                    yield batch.select(is_new), own[is_new]
 
     def prepare(self, raw: Any) -> Batch:
         """One of the loader's batches, through the data hooks and onto the model's device, with images as pixels."""
@@ -117,6 +130,8 @@ class HeldOut:
         yield from self._split_notes
         if self._loaders > 1:
             yield f"The split has {self._loaders} dataloaders, and the first was audited."
+        if self._changes_rows:
+            yield "The loader drops or adds rows, so each row counts as a sample, and subsets are only roughly even."
         if self._drops_groups:
             yield "The batches’ third item differs for nearly every sample, so it was taken for an index, not a group."
         if self.units is not None:
@@ -124,7 +139,7 @@ class HeldOut:
             yield f"The samples come from {count:,} units, such as people. Intervals and findings allow for that."
         elif not self.view.is_indexed and LoaderView(self.view.loader).units is not None:
             yield (
-                "The dataset has units, but this loader’s sampler hides whose each sample is, so the intervals are "
+                "The dataset has units, but this loader hides whose each sample is, so the intervals are "
                 "too narrow. Audit on a plain DataLoader."
             )
 
@@ -147,6 +162,11 @@ class HeldOut:
         return held_out_notes(
             self._records, self.datamodule, self.view.loader, "val" if self.split == "val" else "test"
         )
+
+    def _read_as_stream(self) -> None:
+        """For batches that lose or gain rows, as when a collate function leaves out damaged files."""
+        self.view, self._changes_rows = LoaderView(self.view.dataloader(), as_stream=True), True
+        vars(self).pop("units", None)
 
     def _move(self, raw: Any) -> Any:
         return move_data_to_device(raw, self._subject.device)
