@@ -38,6 +38,7 @@ _METHODS: list[str] = [
 _REPORTS: list[str] = [
     "audit",
     "compare",
+    "repair",
 ]
 _PACKAGES = [
     "attacks",

@@ -25,6 +25,8 @@ class RunRecord:
         adapted_by: Earlier methods that changed the network's layers, each as its class path and arguments.
         left_out: The weights that the optimizer does not hold, because they have been frozen all along.
         trains_all_heads: Whether every head of a network with several counts as the head, or only the last.
+        repairs: What each `repair` changed, and which data it read.
+        adjusts_logits: How many logits a layer that a repair added to the network remaps; 0 if there is none.
     """
 
     class_path: str = ""
@@ -37,6 +39,8 @@ class RunRecord:
     adapted_by: list[dict[str, Any]] = field(default_factory=list)
     left_out: list[str] | None = None
     trains_all_heads: bool = False
+    repairs: list[dict[str, Any]] = field(default_factory=list)
+    adjusts_logits: int = 0
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:

@@ -21,6 +21,7 @@ TRAINER_COMMANDS = {
 OTHER_COMMANDS = {
     "demo": "Run the five methods beside their baselines on the digits",
     "audit": "Find a classifier's weak classes, groups and conditions",
+    "repair": "Fix the weakness, and prove the gain on test data",
     "compare": "Train methods over seeds, with intervals and paired differences",
     "controls": "Test whether matching the nuisance is why PMH helps",
     "search": "Tune private training, with the ε of the whole search",

@@ -31,6 +31,7 @@ from lightning_robust.methods._same_data import (
     held_out_notes,
     record_loaders,
 )
+from lightning_robust.models._adjusted import AdjustedLogits
 from lightning_robust.models._build import UnbuiltNetwork
 from lightning_robust.models._spec import NetworkSpec
 from lightning_robust.protocols import is_private, source_backed
@@ -123,6 +124,8 @@ class TaskModule(LightningModule):
             download=download,
             has_whole_images=source_backed(datamodule) is not None,
         )
+        if self.record.adjusts_logits and not isinstance(self.model, AdjustedLogits):
+            self.model = AdjustedLogits(self.model, self.record.adjusts_logits)
         return self.train(self.training) if spec.freeze_backbone else self
 
     def configure_callbacks(self) -> Sequence[Callback]:

@@ -118,7 +118,7 @@ class DPSGD(RobustModule):
 
     def privacy_statement(self) -> dict[str, Any]:
         """ε, δ, how they were reached, the unit protected and what is not covered, as plain values."""
-        return privacy_statement(self.ledger, self.delta, type(self.clipping).__name__, self._run)
+        return privacy_statement(self.ledger, self.delta, type(self.clipping).__name__, self._run, self.record.repairs)
 
     def plan(self, trainer: Trainer, loader: DataLoader) -> RunPlan:
         """The `sample_rate`, `noise_multiplier`, `steps` and `delta` of a fit on `loader`, without starting one.

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,9 @@ CAVEATS = {
 _REPRODUCIBLE = "Anybody who knows `insecure_seed`, which the checkpoint holds: they can subtract the noise."
 
 
-def privacy_statement(ledger: Ledger, delta: float, clipping: str, run: str | None = None) -> dict[str, Any]:
+def privacy_statement(
+    ledger: Ledger, delta: float, clipping: str, run: str | None = None, repairs: Sequence[Mapping[str, Any]] = ()
+) -> dict[str, Any]:
     """Plain values. The rate and the noise at the top are the latest; ``phases`` lists all that were used."""
     epsilon, accountant = ledger.spent(delta)
     phases = [
@@ -51,7 +54,7 @@ def privacy_statement(ledger: Ledger, delta: float, clipping: str, run: str | No
         for (rate, noise, records, _), steps in ledger.entries.items()
     ]
     latest = phases[-1] if phases else {}
-    caveats = [CAVEATS[caveat] for caveat in sorted(ledger.caveats)]
+    caveats = [CAVEATS[caveat] for caveat in sorted(ledger.caveats)] + [repair_caveat(own) for own in repairs]
     is_secret = all(entry.is_secret for entry in ledger.entries)
     return {
         "format_version": FORMAT_VERSION,
@@ -72,6 +75,15 @@ def privacy_statement(ledger: Ledger, delta: float, clipping: str, run: str | No
         "caveats": caveats,
         "not_covered": [*([] if is_secret else [_REPRODUCIBLE]), *caveats, *NOT_COVERED],
     }
+
+
+def repair_caveat(repair: Mapping[str, Any]) -> str:
+    """What a repair read outside the ledger."""
+    use = "fitted and chosen" if "val" in repair["fitted_on"] else "chosen"
+    return (
+        f"A repair ({repair['fix']}) was {use} on {repair['validation_samples']:,} validation samples without noise. "
+        "ε still holds for the training records, which it did not read. The validation samples have no guarantee."
+    )
 
 
 def declare(ledger: Ledger, caveat: Caveat, remedy: str) -> None:

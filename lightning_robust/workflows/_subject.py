@@ -53,6 +53,10 @@ class Subject(Predictor):
         """How long the module's Trainer has trained it; 0 if that is not known."""
         return getattr(attached_trainer(self.module), "current_epoch", 0)
 
+    def like(self, module: nn.Module) -> "Subject":
+        """Another model that takes the same inputs."""
+        return Subject(module, normalise=self._normalise)
+
     def describe(self, name: str | None) -> dict[str, Any]:
         return {"name": name or self.title, "parameters": sum(weight.numel() for weight in self.network.parameters())}
 

@@ -55,12 +55,19 @@ class HeldOut:
                 f"Cannot audit on a {type(loader).__name__}. Pass a LightningDataModule or a DataLoader: the audit "
                 "reads the data several times."
             )
-        if getattr(getattr(loader, "sampler", None), "replacement", False):
+        if split != "train" and getattr(getattr(loader, "sampler", None), "replacement", False):
             raise ValueError(
                 "This DataLoader draws with replacement, and repeated samples would make every interval too narrow. "
                 "Audit on a loader without that sampler."
             )
-        self.view, self._loaders = LoaderView.as_served(loader), 1 + len(others)
+        self.view = LoaderView(loader) if split == "train" else LoaderView.as_served(loader)
+        self._loaders = 1 + len(others)
+
+    def keep(self, positions: Tensor) -> None:
+        """Leave out all other samples. Positions are then counted afresh."""
+        self.view.samples("Dividing held-out data in two")
+        self.view, self._labels = LoaderView(self.view.select(positions).dataloader()), None
+        vars(self).pop("units", None)
 
     @property
     def size(self) -> int:
@@ -146,7 +153,7 @@ class HeldOut:
     def training_counts(self, num_classes: int) -> np.ndarray | None:
         """Samples per class in the DataModule's training split, if it has one."""
         # This library's DataModules declare their counts, unless they have no training split.
-        if source_backed(self.datamodule) or not _overrides(self.datamodule, "train_dataloader"):
+        if source_backed(self.datamodule) or not overrides(self.datamodule, "train_dataloader"):
             return None
         make_loader, subject = self.datamodule.train_dataloader, self._subject
         discover = Discovery(
@@ -173,7 +180,7 @@ class HeldOut:
 
     def _set_up(self) -> Any:
         datamodule: Any = self.datamodule
-        if not _overrides(datamodule, f"{self.split}_dataloader"):
+        if not overrides(datamodule, f"{self.split}_dataloader"):
             other = "val" if self.split == "test" else "test"
             raise ValueError(
                 f"{type(datamodule).__name__} has no `{self.split}_dataloader`. Add one, or set split={other!r}."
@@ -181,7 +188,7 @@ class HeldOut:
         is_ours = type(datamodule).__module__.startswith("lightning_robust")
         with self._as_in_test():
             datamodule.prepare_data()
-            if self.split == "train" or (_overrides(datamodule, "train_dataloader") and not is_ours):
+            if self.split == "train" or (overrides(datamodule, "train_dataloader") and not is_ours):
                 datamodule.setup("fit")
             if self.split == "train":
                 # This library's DataModules can leave out augmentation and resampling.
@@ -215,18 +222,18 @@ class HeldOut:
 
     def _find_hook(self, name: str, subjects: Sequence[Subject]) -> Any:
         """As in a Trainer, the DataModule's hook wins over the module's."""
-        if _overrides(self.datamodule, name):
+        if overrides(self.datamodule, name):
             return getattr(self.datamodule, name)
         modules = [subject.module for subject in subjects]
-        if len({getattr(type(module), name, None) if _overrides(module, name) else None for module in modules}) > 1:
+        if len({getattr(type(module), name, None) if overrides(module, name) else None for module in modules}) > 1:
             raise ValueError(
                 f"The two models prepare batches differently in `{name}`, so one set of inputs cannot serve both. "
                 "Move that step into `forward`, or audit each alone."
             )
-        return getattr(modules[0], name) if _overrides(modules[0], name) else None
+        return getattr(modules[0], name) if overrides(modules[0], name) else None
 
 
-def _overrides(owner: Any, name: str) -> bool:
+def overrides(owner: Any, name: str) -> bool:
     """Whether `name` is the user's own, rather than the placeholder of either Lightning package."""
     method = getattr(owner, name, None)
     return method is not None and getattr(method, "__qualname__", "") != getattr(LightningDataModule, name).__qualname__

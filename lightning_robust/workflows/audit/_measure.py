@@ -1,7 +1,7 @@
 """The first step of an audit: the passes over the data. Each batch is reduced to a few numbers per sample."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -77,7 +77,7 @@ class Evaluator:
         class_names: Sequence[str] | None = None,
         group_names: Sequence[str] | None = None,
         class_counts: Sequence[int] | None = None,
-        verbose: bool = False,
+        verbose: bool | Progress = False,
         **settings: Any,
     ) -> None:
         self.settings, self._verbose = choose_settings(**settings), verbose
@@ -133,7 +133,7 @@ class Evaluator:
         """One pass of `probe` over at most `limit` samples. Each model's table also says which they were."""
         with self.leaving_no_trace():
             subset = self.data.subset(limit)
-        with self.leaving_no_trace(), _progress_bars(self._verbose) as bars:
+        with self.leaving_no_trace(), progress_bars(self._verbose) as bars:
             total = limit if subset else self.data.size if self.data.view.is_indexed else None
             bar = bars.add_task(title, total=total)
 
@@ -227,7 +227,10 @@ def _score_clean(task: Task, logits: Tensor, target: Tensor) -> Columns:
     return {**score_outputs(task, logits, target), "is_in_unit_range": ((logits >= 0) & (logits <= 1)).all(1)}
 
 
-def _progress_bars(verbose: bool) -> Progress:
+def progress_bars(verbose: bool | Progress) -> AbstractContextManager[Progress]:
+    """A display of their own, or that of a caller who has one already."""
+    if isinstance(verbose, Progress):
+        return nullcontext(verbose)
     console = Console(stderr=True)
     is_shown = verbose and (console.is_terminal or console.is_jupyter)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()

@@ -7,7 +7,7 @@ from lightning_robust._checks import number, whole_number
 from lightning_robust.corruptions._corrupt import CORRUPTIONS, corruption_names
 from lightning_robust.workflows.audit._normalisation import Normalisation
 
-_QUICK_CORRUPTIONS = ("gaussian_noise", "defocus_blur", "snow", "fog", "contrast", "jpeg_compression")
+QUICK_CORRUPTIONS = ("gaussian_noise", "defocus_blur", "snow", "fog", "contrast", "jpeg_compression")
 _BUDGETS = (1 / 255, 2 / 255, 4 / 255, 8 / 255)
 _MOST_EXAMPLES = 100
 
@@ -52,7 +52,7 @@ def choose_settings(
     if max_samples is not None:
         clean = corruption = attack = whole_number("max_samples", max_samples)
     if corruptions is None:
-        corruptions = _QUICK_CORRUPTIONS if quick else CORRUPTIONS
+        corruptions = QUICK_CORRUPTIONS if quick else CORRUPTIONS
     budgets = [attack_budgets] if isinstance(attack_budgets, float | int | str) else attack_budgets
     return Settings(
         quick=quick,

@@ -22,6 +22,13 @@ class Threshold:
     comparison: str
     limit: float
 
+    @property
+    def text(self) -> str:
+        return f"{'.'.join([self.metric, *self.parts])} {self.comparison} {self.limit:g}"
+
+    def holds(self, value: float) -> bool:
+        return bool(_COMPARISONS[self.comparison](value, self.limit))
+
     def check(self, figures: Mapping[str, Any], objection: str | None = None) -> dict[str, Any]:
         """The outcome. It fails on an undefined figure or an `objection`, so that a gate never opens by omission."""
         if self.metric == "epsilon":
@@ -31,9 +38,9 @@ class Threshold:
             figure = figure.get("difference", {}) if "difference" in self.parts else figure
             value = figure.get(next((end for end in ("low", "high") if end in self.parts), "value"), math.nan)
         return {
-            "condition": f"{'.'.join([self.metric, *self.parts])} {self.comparison} {self.limit:g}",
+            "condition": self.text,
             "value": value,
-            "passed": objection is None and bool(_COMPARISONS[self.comparison](value, self.limit)),
+            "passed": objection is None and self.holds(value),
             "objection": objection,
         }
 

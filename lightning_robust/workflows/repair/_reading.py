@@ -1,0 +1,131 @@
+"""Passes over a split that leave its features."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from rich.progress import Progress
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_robust.attacks import PGD
+from lightning_robust.batch import Batch
+from lightning_robust.corruptions._suite import Suite
+from lightning_robust.evaluation.slices import Slice
+from lightning_robust.evaluation.slices._slice import Region
+from lightning_robust.protocols import WrapsData
+from lightning_robust.workflows.audit import Evaluator
+from lightning_robust.workflows.repair._last_layer import LastLayer
+from lightning_robust.workflows.repair._samples import Samples, Shifted
+from lightning_robust.workflows.repair._store import stored_features
+
+_MOST_SHIFTED_TRAINING_SAMPLES = 20_000
+
+
+@dataclass
+class Reader:
+    """Reads the split of `evaluator` through `layer`, and keeps the features in files that start with `stem`."""
+
+    evaluator: Evaluator
+    layer: LastLayer
+    stem: Path
+    bars: Progress
+
+    def clean(self) -> Samples:
+        data, task, labels = self.evaluator.data, self.layer.subject.task, []
+
+        def batches() -> Iterator[tuple[Any, int]]:
+            for batch, positions in self._batches("", None):
+                labels.append((task.classes(batch.target).cpu(), batch.group))
+                yield batch.inputs, len(positions)
+
+        features = self._features("clean", batches())
+        target, groups = zip(*labels, strict=True)
+        target, group = data.note_labels(torch.cat(target), None if groups[0] is None else torch.cat(groups).cpu())
+        return Samples(
+            features,
+            target,
+            torch.zeros_like(target) if group is None else group,
+            torch.arange(len(target)) if data.units is None else data.units,
+            len(self.layer.original.bias),
+        )
+
+    def with_corrupted(self, samples: Samples) -> Samples:
+        """Held-out samples get every corruption. Training samples get one each, in turn."""
+        settings, is_training = self.evaluator.settings, self.evaluator.data.split == "train"
+        suite = Suite(settings.corruptions, settings.severity, None, "auto", settings.seed)
+
+        def corrupted(batch: Batch, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+            for index, name in enumerate(suite.corruptions):
+                rows = positions % len(suite.corruptions) == index if is_training else positions >= 0
+                if rows.any():
+                    yield suite.images(batch.select(rows), positions[rows], name, settings.severity), positions[rows]
+
+        limit = _MOST_SHIFTED_TRAINING_SAMPLES if is_training else settings.corruption_limit
+        return self._with_copies(samples, "corrupted", corrupted, limit)
+
+    def with_attacked(self, samples: Samples, attack: PGD) -> Samples:
+        def attacked(batch: Batch, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+            inputs = batch.inputs if attack.bounds is None else batch.inputs.clamp(*attack.bounds)
+            yield attack(self.layer.subject, inputs, batch.target), positions
+
+        return self._with_copies(samples, "attacked", attacked, self.evaluator.settings.attack_limit)
+
+    def with_slices(self, samples: Samples, slices: Sequence[Slice]) -> Samples:
+        """Each sample's group becomes the first of `slices` that it resembles, whatever its class."""
+        labels = samples.target.numpy()
+        covered = np.stack([self._covers(one, samples) for one in slices], 1)
+        members = np.stack([one.in_class(column, labels) for one, column in zip(slices, covered.T, strict=True)], 1)
+        group = np.where(covered.any(1), covered.argmax(1) + 1, 0)
+        return replace(samples, group=torch.from_numpy(group), slices=torch.from_numpy(members))
+
+    def _covers(self, one: Slice, samples: Samples) -> np.ndarray:
+        if isinstance(one, Region):
+            chunks = zip(samples.features.split(8192), samples.target.split(8192), strict=True)
+            pooled = ((F.adaptive_avg_pool1d(part, one.normals.shape[1]), own) for part, own in chunks)
+            return np.concatenate([one.covers(part.numpy(), own.numpy()) for part, own in pooled])
+        data = self.evaluator.data.datamodule
+        source = (data.wrapped_datamodule() if isinstance(data, WrapsData) else data).source  # type: ignore[union-attr]
+        with self.evaluator.leaving_no_trace():
+            batches = (batch for batch, _ in self.evaluator.data.batches())
+            return np.concatenate([one.covers(source.decode(b.inputs.cpu()), b.target.cpu().numpy()) for b in batches])
+
+    def _with_copies(
+        self,
+        samples: Samples,
+        name: str,
+        change: Callable[[Batch, Tensor], Iterator[tuple[Tensor, Tensor]]],
+        limit: int,
+    ) -> Samples:
+        subset, rows, classes = self.evaluator.data.subset(limit), [], self.layer.subject.task.classes
+
+        def batches() -> Iterator[tuple[Any, int]]:
+            for batch, positions in self._batches(f", {name}", subset[0] if subset else None):
+                if not torch.equal(classes(batch.target).cpu(), samples.target[positions]):
+                    raise ValueError(
+                        f"The data comes in another order each time, so {name} samples cannot be paired with their "
+                        "originals. Turn off shuffling."
+                    )
+                for inputs, own in change(batch, positions):
+                    rows.append(own)
+                    yield inputs, len(own)
+
+        features = self._features(name, batches())
+        return replace(samples, shifted={**samples.shifted, name: Shifted(features, torch.cat(rows))})
+
+    def _features(self, name: str, batches: Iterator[tuple[Any, int]]) -> Tensor:
+        path = self.stem.with_name(f"{self.stem.name}-{name}.bin")
+        with self.evaluator.leaving_no_trace():
+            return stored_features(path, batches, lambda inputs: self.layer.read(inputs)[1])
+
+    def _batches(self, remark: str, positions: Tensor | None) -> Iterator[tuple[Batch, Tensor]]:
+        data = self.evaluator.data
+        total = len(positions) if positions is not None else data.size if data.view.is_indexed else None
+        bar = self.bars.add_task(f"{'Training' if data.split == 'train' else 'Held-out'} data{remark}", total=total)
+        for batch, own in data.batches(positions):
+            yield batch, own
+            self.bars.advance(bar, len(own))
+        self.bars.remove_task(bar)

@@ -1,0 +1,215 @@
+"""`repair`: from a model and its data to a better model, and the evidence that it is one."""
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_robust import __version__
+from lightning_robust._checks import one_of, whole_number
+from lightning_robust._files import output_folder, show, write_json, write_text
+from lightning_robust._passes import seed_generators
+from lightning_robust.privacy._statement import repair_caveat
+from lightning_robust.protocols import is_private
+from lightning_robust.workflows._subject import Subject
+from lightning_robust.workflows.audit import judge
+from lightning_robust.workflows.audit._measure import progress_bars
+from lightning_robust.workflows.audit._settings import QUICK_CORRUPTIONS, choose_settings
+from lightning_robust.workflows.audit._thresholds import read_thresholds
+from lightning_robust.workflows.audit._write import FILES as AUDIT_FILES
+from lightning_robust.workflows.audit._write import write_files
+from lightning_robust.workflows.audit.checks import Slices, choose_checks
+from lightning_robust.workflows.repair._head_fixes import HEAD_FIXES
+from lightning_robust.workflows.repair._last_layer import copy_of
+from lightning_robust.workflows.repair._own_fixes import Fix
+from lightning_robust.workflows.repair._page import render_page
+from lightning_robust.workflows.repair._proof import measure_pair
+from lightning_robust.workflows.repair._result import RepairResult
+from lightning_robust.workflows.repair._save import CHECKPOINT, CONFIG, WEIGHTS, save_config, save_model
+from lightning_robust.workflows.repair._scoring import FIGURES
+from lightning_robust.workflows.repair._selection import FINE_TUNE, Selection
+from lightning_robust.workflows.repair._splits import Splits
+from lightning_robust.workflows.repair._verdict import decide, describe_attempt, summary_rows, worse_off
+
+FORMAT_VERSION = 1
+DEFAULT_CONSTRAINTS = ("balanced_accuracy.difference >= -0.02",)
+_FILES = dict.fromkeys(("repair.json", "repair.html", CHECKPOINT, WEIGHTS, CONFIG))
+_WORK = ".repair-work"
+
+
+def repair(
+    model: nn.Module,
+    data: LightningDataModule | Mapping[str, DataLoader] | DataLoader,
+    output_dir: str | Path = "runs/repair",
+    *,
+    objective: str = "auto",
+    effort: Literal["head", "fine_tune"] = "head",
+    constraints: str | Sequence[str] | None = None,
+    fixes: str | Fix | Sequence[str | Fix] = "auto",
+    head: str | None = None,
+    fine_tune_steps: int | None = None,
+    corruptions: str | Sequence[str] | None = None,
+    severity: int = 3,
+    attack_budget: float | str | None = None,
+    max_samples: int = 2000,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    class_names: Sequence[str] | None = None,
+    group_names: Sequence[str] | None = None,
+    origin: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    verbose: bool = True,
+) -> RepairResult:
+    """Find a model's weakness on validation data, choose a fix there, and test it against the original.
+
+    The model runs on the device that it is on, and is left as it was. The test data chooses nothing.
+
+    Args:
+        model: Any nn.Module or LightningModule that returns logits.
+        data: A DataModule, or loaders under ``train``, ``val`` and ``test``. Training data may be missing.
+        output_dir: Where the page, the figures, the repaired model and its config go.
+        objective: The figure to improve, such as ``worst_group_class_accuracy``. ``auto`` follows the findings.
+        effort: ``head`` changes the last layer alone. ``fine_tune`` also tries training the whole network further.
+        constraints: Conditions like the audit's thresholds, in which ``.difference`` is repaired minus original. By
+            default balanced accuracy may fall by 2 points.
+        fixes: The fixes to try, by name or as your own `Fix` objects. ``auto`` stands for those that suit.
+        head: The name of the network's last layer, if it is not found.
+        fine_tune_steps: Batches of 64 to fine-tune for. By default two passes over the data, and at least 200.
+        corruptions: Corruptions that the model must withstand. By default six are tried if clean data shows no
+            weakness. An empty list leaves them out.
+        severity: Of the corruptions, from 1 to 5.
+        attack_budget: An ℓ∞ budget, such as 8/255, that the model must withstand. It needs ``fine_tune``.
+        max_samples: The most held-out samples that are corrupted or attacked.
+        mean: With `std`, what the loader has normalised the images by.
+        std: See `mean`.
+        class_names: Only needed where neither the data nor the model has them.
+        group_names: Likewise.
+        origin: The command line's flags that name `model`, such as ``{"ckpt_path": ...}``, for the saved config.
+        seed: Decides the folds, the corruptions and the order of fine-tuning.
+        verbose: Show progress bars and print the summary.
+    """
+    one_of("objective", objective, ("auto", *FIGURES))
+    tried = _read_fixes(fixes, one_of("effort", effort, ("head", FINE_TUNE)))
+    steps = None if fine_tune_steps is None else whole_number("fine_tune_steps", fine_tune_steps)
+    is_attacked = attack_budget is not None or "robust" in objective
+    # Withstanding an attack always costs clean accuracy.
+    texts = (() if is_attacked else DEFAULT_CONSTRAINTS) if constraints is None else constraints
+    gates = read_thresholds(texts, choose_checks(["all", Slices()])[0], has_baseline=True)
+    settings = {
+        "corruptions": QUICK_CORRUPTIONS if corruptions is None else corruptions,
+        "severity": severity,
+        "attack_budgets": attack_budget,
+        "max_samples": max_samples,
+        "mean": mean,
+        "std": std,
+        "seed": seed,
+    }
+    choose_settings(**settings)
+    device, working = Subject(model).device, copy_of(model)
+    asked = [name for name, is_given in (("corrupted", corruptions), ("attacked", attack_budget)) if is_given]
+
+    with _reserved(output_dir) as folder, _leaving_no_trace(seed, device), progress_bars(verbose) as bars:
+        splits = Splits(
+            working, data, {**settings, "class_names": class_names, "group_names": group_names, "verbose": bars}
+        )
+        selection = Selection(
+            model=working,
+            splits=splits,
+            objective=objective,
+            constraints=gates,
+            fixes=tried,
+            asked=asked,
+            head=head,
+            steps=steps,
+            folder=folder / _WORK,
+            bars=bars,
+        )
+        search, diagnosis, layer = selection.search(), selection.diagnosis, selection.layer
+        attempts, chosen = ([], None) if search is None else (search.attempts, search.chosen())
+        is_changed = chosen is not None and chosen is not attempts[0]
+        repaired = chosen.build() if chosen is not None else copy_of(working)
+        trials = [describe_attempt(own, chosen=own is chosen) for own in attempts]
+
+        shared_head = layer.original if chosen is None else chosen.candidate.head() if chosen.layer is layer else None
+        checks = diagnosis.checks_for(gates)
+        measurement = measure_pair(splits, repaired, layer, shared_head, checks, bars)
+        fix = next(own for own in trials if own["chosen"]) if is_changed else None
+        record = _record(diagnosis.objective, fix, selection)
+        files = save_model(repaired, measurement, record, folder) if is_changed else {}
+        after = judge(measurement, thresholds=texts, name="repaired", baseline_name="original")
+        after = write_files(after, measurement, folder / "audit", None)
+        options = {"objective": objective, "effort": effort, "constraints": [own.text for own in gates]}
+        options |= {"fixes": [own for own in tried if isinstance(own, str)], "head": head, "fine_tune_steps": steps}
+        options |= {"corruptions": corruptions, "severity": severity, "attack_budget": attack_budget}
+        options |= {"max_samples": max_samples, "mean": mean, "std": std, "seed": seed}
+        files["config"] = save_config(origin or {}, splits.datamodule, options, folder)
+        figures = {
+            "format_version": FORMAT_VERSION,
+            "version": __version__,
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
+            "model": layer.subject.describe(None),
+            "data": {**measurement.data, "validation_samples": selection.validation.data.size},
+            **decide(after, diagnosis.objective, trials, splits.leaks(working)),
+            "objective": diagnosis.objective,
+            "findings": [finding["title"] for finding in diagnosis.report.findings],
+            "fix": fix,
+            "summary": summary_rows(after, diagnosis.objective),
+            "constraints": after.figures["thresholds"],
+            "worse_off": worse_off(after),
+            "trials": trials,
+            "notes": [*splits.notes, *selection.notes, *measurement.notes, *_privacy_notes(working, record, fix)],
+            "files": {**files, "audit": "audit/audit.html"},
+        }
+        for stale in {CHECKPOINT, WEIGHTS} - set(files.values()):
+            # An earlier run's model would pass for this one's.
+            (folder / stale).unlink(missing_ok=True)
+        write_text(folder / "repair.html", render_page(figures, after.figures))
+        write_json(folder / "repair.json", figures)
+        result = RepairResult(repaired, judge(measurement.only(1)), after, figures, folder / "repair.html")
+    shutil.rmtree(folder / _WORK, ignore_errors=True)
+    if verbose:
+        show(result)
+    return result
+
+
+def _read_fixes(fixes: str | Fix | Sequence[str | Fix], effort: str) -> list[str | Fix]:
+    listed = [fixes] if isinstance(fixes, str | Fix) else list(fixes)
+    for fix in listed:
+        if isinstance(fix, str):
+            one_of("fixes", fix, ("auto", "equalising_offsets", *HEAD_FIXES, FINE_TUNE))
+        elif isinstance(fix, type) or not isinstance(fix, Fix):
+            raise TypeError(f"`fixes` holds {fix!r:.80}. Pass names, or objects that have `fits_on` and `apply`.")
+        else:
+            one_of("fits_on", fix.fits_on, ("train", "val"))
+    return [*listed, FINE_TUNE] if effort == FINE_TUNE and FINE_TUNE not in listed else listed
+
+
+def _record(objective: str | None, fix: Mapping[str, Any] | None, selection: Selection) -> dict[str, Any]:
+    """What the checkpoint remembers of this repair."""
+    chosen = {name: fix[name] for name in ("fix", "settings", "fitted_on")} if fix else {}
+    return {"objective": objective, **chosen, "validation_samples": selection.validation.data.size}
+
+
+def _privacy_notes(model: nn.Module, record: Mapping[str, Any], fix: Mapping[str, Any] | None) -> list[str]:
+    return [repair_caveat(record)] if fix and is_private(model) else []
+
+
+@contextmanager
+def _reserved(output_dir: str | Path) -> Iterator[Path]:
+    with output_folder(output_dir, _FILES) as folder, output_folder(folder / "audit", AUDIT_FILES):
+        yield folder
+
+
+@contextmanager
+def _leaving_no_trace(seed: int, device: torch.device) -> Iterator[None]:
+    with isolate_rng(include_cuda=device.type == "cuda"), torch.inference_mode(False), torch.enable_grad():
+        seed_generators(seed, device)
+        yield

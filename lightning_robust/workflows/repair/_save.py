@@ -1,0 +1,64 @@
+"""The repaired model and the config that makes it again, as files."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from torch import nn
+
+from lightning_robust._files import replacing, write_text
+from lightning_robust.checkpoint import write_checkpoint
+from lightning_robust.config import Spec
+from lightning_robust.config._arguments import NotPlainError, describe
+from lightning_robust.methods import ERM, RobustModule
+from lightning_robust.models._adjusted import AdjustedLogits
+from lightning_robust.protocols import source_backed
+from lightning_robust.workflows.audit._measure import Measurement
+from lightning_robust.workflows.repair._last_layer import copy_of
+
+CHECKPOINT, WEIGHTS, CONFIG = "repaired.ckpt", "repaired.pt", "repair.yaml"
+
+
+def save_model(model: nn.Module, measurement: Measurement, record: Mapping[str, Any], folder: Path) -> dict[str, str]:
+    """Write the checkpoint, and for a network of the user's own also its state dict. Returns their names."""
+    files = {"checkpoint": CHECKPOINT}
+    module = model if isinstance(model, RobustModule) else _as_method(model, measurement)
+    module.record.repairs = [*module.record.repairs, dict(record)]
+    if module is not model:
+        files["weights"] = WEIGHTS
+        with replacing(folder / WEIGHTS) as draft:
+            torch.save(model.state_dict(), draft)
+    write_checkpoint(module, folder / CHECKPOINT, data_settings=_described(measurement.datamodule))
+    return files
+
+
+def save_config(origin: Mapping[str, Any], datamodule: Any, options: Mapping[str, Any], folder: Path) -> str:
+    """`origin` holds the flags that name the original model, if it came from files."""
+    data = _described(datamodule)
+    missing = [*(["--ckpt_path of the original model"] * (not origin)), *(["--data"] * (data is None))]
+    comment = f"# lightning-robust repair --config {CONFIG}\n"
+    comment += f"# Python objects have no name here, so add {' and '.join(missing)}.\n" if missing else ""
+    config = {**origin, **({} if data is None else {"data": data}), **describe(options)}
+    write_text(folder / CONFIG, comment + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    return CONFIG
+
+
+def _as_method(model: nn.Module, measurement: Measurement) -> RobustModule:
+    """The network under ERM, whose checkpoint every command opens once it is given the network's class."""
+    names = measurement.population.class_names
+    task = "binary" if measurement.subjects[0].has_one_output else "multiclass"
+    module = ERM(copy_of(model), task=task)
+    module.build({"class_names": names, "input_shape": measurement.inputs.shape})
+    module.record.adjusts_logits = model.adjustment.in_features if isinstance(model, AdjustedLogits) else 0
+    if (data := source_backed(measurement.datamodule)) is not None:
+        module.record.source_state, module.record.split = data.state_dict(), data.record_split(private=False)
+    return module
+
+
+def _described(datamodule: Any) -> dict[str, Any] | None:
+    with contextlib.suppress(NotPlainError):
+        return Spec.of(datamodule).source
+    return None
