@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_robust._mismatch import advice_for_outputs, advice_for_targets, shape_of
+
 
 def hard_labels(target: Tensor) -> Tensor:
     """Class indices ``(B,)``. A soft label counts as its likeliest class."""
@@ -24,7 +26,7 @@ def check_soft_labels(target: Tensor) -> None:
         kind = "multi-label" if ((rows == 0) | (rows == 1)).all() else "real-valued"
         raise ValueError(
             f"The targets look {kind}: a row of soft labels must be probabilities that sum to 1. The multiclass task "
-            "takes one class per sample. For other targets pass a `lightning_robust.tasks.Task` as `task=`."
+            f"takes one class per sample.{advice_for_targets(target, 'multiclass')}"
         )
 
 
@@ -34,17 +36,21 @@ def predicted_labels(logits: Tensor) -> Tensor:
 
 
 def unwrap_logits(returned: Any) -> Any:
-    """The ``logits`` of a mapping or of an output object, as Hugging Face networks return; else `returned`."""
-    return returned.get("logits", returned) if isinstance(returned, Mapping) else getattr(returned, "logits", returned)
+    """The ``logits`` of a mapping or of an output object, as Hugging Face networks return; else `returned`.
+
+    torchvision's segmentation networks call them ``out``.
+    """
+    if isinstance(returned, Mapping):
+        return returned.get("logits", returned.get("out", returned))
+    return getattr(returned, "logits", returned)
 
 
 def check_logits(returned: Any) -> Tensor:
     """The logits in what a network `returned`, if they are one score per sample and class."""
     logits = unwrap_logits(returned)
     if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-        got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
         raise ValueError(
-            f"The network returned {got}. It must return a tensor with one logit per class, (batch, classes), "
-            "also for two classes."
+            f"The network returned {shape_of(logits)}. It must return a tensor with one logit per class, "
+            f"(batch, classes), also for two classes.{advice_for_outputs(logits, 'multiclass')}"
         )
     return logits

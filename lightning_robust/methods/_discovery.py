@@ -44,8 +44,9 @@ class Discovery:
         self._make_loader, self._unpack, self._task, self._private = make_loader, unpack, task, private
         self._stage, self._network = stage, network
         sizes = DataFacts(known).known()
-        self._num_classes, self._num_groups = sizes.get("num_classes"), sizes.get("num_groups")
+        self._num_classes, self._num_groups = sizes.get("num_classes", task.num_classes), sizes.get("num_groups")
         self._labels: tuple[Tensor, Tensor | None] | None = None
+        self._most_classes = 0
 
     def __call__(self, name: str) -> dict[str, Any]:
         if name in COUNTS and self._private:
@@ -72,12 +73,12 @@ class Discovery:
                 inputs = map_inputs(lambda part: part.to(weight if part.is_floating_point() else weight.device), inputs)
                 with torch.no_grad(), evaluation_mode(self._network):
                     outputs = self._task.outputs(self._network, inputs)
-                self._num_classes = outputs.shape[1] if outputs.ndim > 1 else 1
+                self._num_classes = self._task.classes_in_outputs(outputs)
             elif self._stage == "predict":
                 raise ValueError("The network is not built yet. Pass `ckpt_path`, or `num_classes`.")
             else:
                 target, _ = self.read_labels(with_groups=False)
-                self._num_classes = self._task.num_outputs(target)
+                self._num_classes = self._most_classes or self._task.classes_in_targets(target)
         return self._num_classes
 
     def _count_samples(self, wanted: str) -> dict[str, Any]:
@@ -126,5 +127,14 @@ class Discovery:
             )
         # Samples that come one at a time may differ in size.
         is_single = getattr(view.loader, "batch_size", None) == 1
-        self._labels = read_labels(view, self._unpack, 1 if is_single else 256)
+        self._labels = read_labels(view, self._without_bulk, 1 if is_single else 256)
         return self._labels
+
+    def _without_bulk(self, raw: Any) -> Batch:
+        """The batch, less targets such as masks or tokens, which are large or ragged. Their classes are counted."""
+        batch = self._unpack(raw)
+        self._most_classes = max(self._most_classes, self._task.classes_in_targets(batch.target))
+        is_bulky = batch.target.ndim > 2 or (batch.target.ndim == 2 and not batch.target.is_floating_point())
+        if is_bulky and self._task.classes(batch.target) is None:
+            return batch._replace(target=batch.target.new_zeros(len(batch.target), 0))
+        return batch

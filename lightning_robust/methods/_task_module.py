@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from lightning_robust._checks import whole_number
 from lightning_robust._lightning import attached_trainer, built_by_cli, loader_source, set_hyperparameters
 from lightning_robust._passes import forked_rng
-from lightning_robust.batch import Batch, without_sample_index
+from lightning_robust.batch import Batch, call_network, without_sample_index
 from lightning_robust.callbacks._attached import attach, detach
 from lightning_robust.callbacks._evaluation import current_evaluation, log_figures
 from lightning_robust.callbacks._records import Records
@@ -36,7 +36,7 @@ from lightning_robust.models._build import UnbuiltNetwork
 from lightning_robust.models._spec import NetworkSpec
 from lightning_robust.protocols import is_private, source_backed
 from lightning_robust.tasks import Multiclass, Task
-from lightning_robust.tasks._names import as_task
+from lightning_robust.tasks._names import as_task, check_suits
 
 _NETWORK_ARGUMENTS = ("model", "pretrained", "model_options")
 
@@ -84,9 +84,11 @@ class TaskModule(LightningModule):
     def freeze_backbone(self, frozen: bool) -> None:
         self.network_spec.freeze_backbone = frozen
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        """The network's outputs, such as logits ``(B, K)``."""
-        return self.model(inputs)
+    def forward(self, inputs: Any = None, **named: Any) -> Any:
+        """What the network returns, such as logits ``(B, K)``. A mapping of inputs may also come as keywords."""
+        if inputs is None:
+            return call_network(self.model, named)
+        return self.model(inputs, **named) if named else call_network(self.model, inputs)
 
     def unpack_batch(self, batch: Any) -> Batch:
         """Override this for batches that are neither tuples nor dicts with the usual keys."""
@@ -123,6 +125,7 @@ class TaskModule(LightningModule):
             dtype=cast(torch.dtype, self.dtype),
             download=download,
             has_whole_images=source_backed(datamodule) is not None,
+            task=self.task,
         )
         if self.record.adjusts_logits and not isinstance(self.model, AdjustedLogits):
             self.model = AdjustedLogits(self.model, self.record.adjusts_logits)
@@ -220,6 +223,7 @@ class TaskModule(LightningModule):
             if self.record.source_state is not None:
                 data.load_state_dict(self.record.source_state)
             data.keep_split(self.record.split, training=stage == "fit")
+        check_suits(self.task, datamodule)
         declared = declared_facts(datamodule, private=is_private(self))
         check_same_data(trained, DataFacts(declared).known(), stage)
         return declared

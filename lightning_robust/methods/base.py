@@ -48,7 +48,8 @@ class RobustModule(TaskModule):
     Args:
         model: An nn.Module that returns logits, which is trained in place; or ``linear``, ``mlp``, ``cnn``,
             ``strided_cnn``, ``resnet32`` or a timm name, built to fit the data. ``auto`` picks ``cnn`` or ``mlp``.
-        task: What is predicted: ``multiclass``, or a `lightning_robust.tasks.Task`.
+        task: What is predicted: ``multiclass``, ``binary``, ``multilabel``, ``regression``, ``segmentation``,
+            ``causal_lm``, ``preference``, or an object from `lightning_robust.tasks`.
         criterion: Maps outputs and targets to one loss per sample. By default the task's, such as cross-entropy.
         penalties: Terms added to the loss.
         optimizer: Makes the optimizer from the trainable parameters. AdamW by default.

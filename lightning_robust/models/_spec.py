@@ -9,6 +9,7 @@ from torch import nn
 from lightning_robust.facts import DataFacts
 from lightning_robust.models._build import UnbuiltNetwork, build_model, check_model_name
 from lightning_robust.models._head import find_heads
+from lightning_robust.tasks import Task
 
 
 class NetworkSpec:
@@ -46,6 +47,7 @@ class NetworkSpec:
         dtype: torch.dtype,
         download: bool,
         has_whole_images: bool,
+        task: Task,
     ) -> nn.Module:
         """`network` itself if it is built and fits `facts`; else the network, frozen as asked and adapted.
 
@@ -58,7 +60,8 @@ class NetworkSpec:
             options: dict[str, Any] = {"pretrained": self.pretrained, **self.options}
             if self.pretrained and has_whole_images:
                 options.setdefault("preprocessing", "published")
-            network = inherit(build_model(self.name, sizes[0], sizes[1], download=download, **options).to(dtype))
+            shape, width = task.network_input_shape(sizes[0]), task.num_outputs(sizes[1])
+            network = inherit(build_model(self.name, shape, width, download=download, **options).to(dtype))
             self.sizes, self.is_built = sizes, False
         if not self.is_built:
             if self.last_head_only and self.head is None and len(heads := _heads(network)) > 1:

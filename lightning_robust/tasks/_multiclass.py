@@ -1,6 +1,6 @@
 """One class per sample."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from lightning_robust._checks import indices_in_range
 from lightning_robust._labels import check_logits, check_soft_labels, hard_labels, predicted_labels
-from lightning_robust.batch import Batch, unpack_batch
+from lightning_robust.batch import class_labels
 from lightning_robust.losses import CrossEntropyLoss
 from lightning_robust.metrics.functional import (
     balanced_accuracy,
@@ -27,10 +27,12 @@ class Multiclass(Task):
     tensor([ 1, -1])
     """
 
-    def unpack(self, batch: Any) -> Batch:
-        return unpack_batch(batch)
+    name = "multiclass"
 
-    def num_outputs(self, target: Tensor) -> int:
+    def read_target(self, target: Tensor) -> Tensor:
+        return class_labels(target)
+
+    def classes_in_targets(self, target: Tensor) -> int:
         return target.shape[1] if target.ndim == 2 else max(2, int(target.max()) + 1)
 
     def classes(self, target: Tensor) -> Tensor:
@@ -82,3 +84,9 @@ class Multiclass(Task):
     def predict(self, outputs: Tensor) -> Tensor:
         """Class probabilities ``(B, K)``."""
         return outputs.float().softmax(1)
+
+    def tabulate(self, predictions: Tensor, class_names: Sequence[str]) -> dict[str, list[Any]]:
+        return {
+            "prediction": [class_names[label] for label in predictions.argmax(1)],
+            **{f"probability_{name}": own for name, own in zip(class_names, predictions.T.tolist(), strict=True)},
+        }
