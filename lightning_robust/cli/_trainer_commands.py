@@ -24,7 +24,7 @@ from lightning_robust.cli._stored_settings import (
 )
 from lightning_robust.config._arguments import class_path
 from lightning_robust.config._specs import import_named_classes
-from lightning_robust.data.sources._images import DamagedImageError
+from lightning_robust.data.sources._images import DamagedFileError
 from lightning_robust.methods import RobustModule
 from lightning_robust.protocols import source_backed
 from lightning_robust.workflows._trial import DEFAULT_EPOCHS, LENGTH_OPTIONS, failing_if_stopped
@@ -114,7 +114,7 @@ class _CLI(LightningCLI):
             warnings.filterwarnings("ignore", r"Skipped [\d,]+ image\(s\):")
             try:
                 batches: Any = self.trainer.predict(**arguments, return_predictions=True)
-            except DamagedImageError as error:
+            except DamagedFileError as error:
                 hint = "--data.skip_damaged true leaves such files of --data.predict_path out, and lists them."
                 raise ValueError(f"{str(error).strip()}\n{hint}") from error
         if not batches or isinstance(batches[0], list):

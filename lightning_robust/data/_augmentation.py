@@ -1,13 +1,14 @@
 """Changes to training images: the standard crop and flip, the user's own transforms, MixUp and CutMix."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_robust.data.sources._split import collate_stacked
+from lightning_robust.data.sources._split import IGNORED, collate_stacked
 
 MIXINGS = ("mixup", "cutmix", "both")
 
@@ -16,6 +17,8 @@ _SMALLEST_SHIFTED_SIDE = 16
 _NEED_PIL = {"ToTensor", "PILToTensor"}
 _NEED_UINT8 = {"AugMix", "AutoAugment", "JPEG", "RandAugment", "TrivialAugmentWide"}
 _OLDER_NEED_UINT8 = {"RandomEqualize", "RandomPosterize"}
+_LIFT = 1000
+_MASK_REMEDY = "Use torchvision.transforms.v2, or a function that maps (image, mask) to (image, mask)."
 
 
 class CropAndFlip:
@@ -24,7 +27,11 @@ class CropAndFlip:
     def __init__(self, *, flip: bool) -> None:
         self.flip = flip
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def __call__(self, images: Tensor, masks: Tensor | None = None) -> Any:
+        if masks is not None:
+            # As one more channel, the masks move with their images, and the black border is ignored.
+            both = self(torch.cat([images.float(), (masks[:, None] - IGNORED).float()], 1))
+            return both[:, :-1].to(images.dtype).contiguous(), both[:, -1].long() + IGNORED
         count, _, height, width = images.shape
         if min(height, width) >= _SMALLEST_SHIFTED_SIDE:
             down, across = height // 8, width // 8
@@ -61,7 +68,14 @@ class EachSample:
         self._as_pil = bool(names & _NEED_PIL) and "ToPILImage" not in names
         self._as_uint8 = self._as_pil or bool(names & _NEED_UINT8 or older & _OLDER_NEED_UINT8)
 
-    def __call__(self, inputs: Tensor) -> Tensor:
+    def __call__(self, inputs: Any, masks: Tensor | None = None) -> Any:
+        if not isinstance(inputs, Tensor):
+            return [reduce(lambda text, transform: transform(text), self.transforms, text) for text in inputs]
+        if masks is not None:
+            if not len(inputs):
+                return self(inputs), masks
+            pairs = zip(inputs.mul(255).round().to(torch.uint8) if self._as_uint8 else inputs, masks, strict=True)
+            return tuple(map(torch.stack, zip(*(self._apply_to_both(*pair) for pair in pairs), strict=True)))
         if not len(inputs):
             return self(inputs.new_zeros(1, *inputs.shape[1:]))[:0]
         samples = inputs.mul(255).round().to(torch.uint8) if self._as_uint8 else inputs
@@ -75,6 +89,21 @@ class EachSample:
             sample = transform(sample)
         sample = (sample if isinstance(sample, Tensor) else images.to_image(sample)).as_subclass(Tensor)
         return sample / 255 if sample.dtype == torch.uint8 else sample
+
+    def _apply_to_both(self, image: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        from torchvision import tv_tensors
+
+        # Transforms fill new pixels with 0 or a given value. Labels are lifted clear of both, and these are ignored.
+        pair: Any = tv_tensors.Image(image), tv_tensors.Mask(mask + _LIFT)
+        for transform in self.transforms:
+            try:
+                pair = transform(*pair)
+            except TypeError as error:
+                raise TypeError(f"{transform!r:.80} cannot take a mask ({error}). {_MASK_REMEDY}") from error
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise TypeError(f"{transform!r:.80} returned no mask. {_MASK_REMEDY}")
+        image, mask = (part.as_subclass(Tensor) for part in pair)
+        return image / 255 if image.dtype == torch.uint8 else image, torch.where(mask >= _LIFT, mask - _LIFT, IGNORED)
 
 
 class MixingCollate:

@@ -22,12 +22,13 @@ from lightning_robust.data._division import Division, Draw, Samples
 from lightning_robust.data._hold_out import is_balanced
 from lightning_robust.data._local_files import local_path
 from lightning_robust.data._sampler import BALANCED_SAMPLINGS, BalancedSampler, seed_worker
+from lightning_robust.data._targets import WITH_CLASSES, class_counts
 from lightning_robust.data._transfer import transfer_split
 from lightning_robust.data._validation import check_source, checked_data, require_every_class
 from lightning_robust.data.sources import Digits, Source, SourceData, Split
 from lightning_robust.data.sources._feature_source import FeatureSource
 from lightning_robust.data.sources._images import without_damaged
-from lightning_robust.data.sources._split import collate_stacked
+from lightning_robust.data.sources._split import collate_stacked, sample_shape
 from lightning_robust.protocols import is_private
 
 # The list comes first, or jsonargparse takes it for one module when it saves a config, and loses it.
@@ -54,14 +55,16 @@ class SourceDataModule(LightningDataModule):
         seed: Decides which samples are held out for validation, and which a protocol keeps.
         keep_overlap: Keep held-out samples that were trained on, and draw the split whatever the checkpoint says.
         augmentation: True for the standard crop and flip of images, False for none, or transforms for one sample.
+            Masks move with their images.
         eval_transform: Transforms for one sample, applied everywhere but under your own `augmentation`.
         mixing: Mix each training batch with MixUp, CutMix, or one of the two at random.
         mixing_alpha: The parameter of the Beta distribution that the mixing weight comes from.
-        sampling: Shuffle, or draw each class, group, or pair of group and class equally often.
+        sampling: Shuffle, or draw each class, group, or pair of group and class equally often. A sample with
+            several labels, or a mask, counts as its rarest class.
         test_source: A second dataset to test on. Its classes and groups are matched by name.
         test_names: New names for classes and groups of `test_source`. Those mapped to None are left out.
         predict_path: New samples for `predict`, which otherwise reads the test set.
-        skip_damaged: Leave out images of `predict_path` that cannot be read, and list them in `skipped` and in a
+        skip_damaged: Leave out files of `predict_path` that cannot be read, and list them in `skipped` and in a
             warning. Otherwise the first is an error.
         num_workers: Worker processes per dataloader.
         persistent_workers: Keep workers between epochs. A resumed run then draws other augmentations.
@@ -71,12 +74,15 @@ class SourceDataModule(LightningDataModule):
     train_set: Split
     val_set: Split
     test_set: Split
+    task: str
+    modality: str
     class_names: list[str]
     num_classes: int
     input_shape: tuple[int, ...]
     class_counts: Tensor
     group_names: list[str] | None
     num_groups: int | None
+    group_counts: Tensor | None
     group_class_counts: Tensor | None
     group_attributes: dict[str, list[str]] | None
 
@@ -105,6 +111,7 @@ class SourceDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         self.source = Digits() if source is None else check_source("source", source)
+        self.sample_rate = self.source.sample_rate
         self.batch_size = whole_number("batch_size", batch_size)
         self.eval_batch_size = None if eval_batch_size is None else whole_number("eval_batch_size", eval_batch_size)
         self.val_fraction = number("val_fraction", val_fraction, at_least=0, below=1)
@@ -194,7 +201,7 @@ class SourceDataModule(LightningDataModule):
                 self._make_sets()
             if self._scores_only:
                 self.train_set = self.train_set.select(torch.arange(0))
-                self.class_counts = self.group_class_counts = None  # type: ignore[assignment]
+                self.class_counts = self.group_counts = self.group_class_counts = None  # type: ignore[assignment]
             self._is_set_up = True
         # Under a Trainer, a checkpoint's split may be yet to come.
         if not self._is_running():
@@ -305,10 +312,13 @@ class SourceDataModule(LightningDataModule):
         self._divisions, self._warned = {}, set()
         if "source" not in self._loaded:
             data = checked_data(self.source)
-            self._is_balanced = is_balanced(data.train.targets.bincount(minlength=len(data.class_names)))
+            is_single = data.train.task == "multiclass"
+            self._is_balanced = is_single and is_balanced(class_counts(data.train, len(data.class_names)))
             self._loaded["source"] = Samples(self.source, data, same_per_class=self._is_balanced)
         data = grouped = self._loaded["source"].data
-        self.class_names, self.num_classes = list(data.class_names), len(data.class_names)
+        # A language model's task has no classes to declare.
+        self.class_names, self.num_classes = list(data.class_names) or None, len(data.class_names) or None  # type: ignore[assignment]
+        self.task = data.train.task
         division = self._divide("source", self._checked_protocol)
         self._scores_only = not division.is_trainable
         # Data that only serves for scoring is described as a fresh run would find it.
@@ -348,7 +358,9 @@ class SourceDataModule(LightningDataModule):
             raise ValueError(f"This data has no training samples for some of its classes or groups. {cause}")
 
     def _read_second(self, second: Source, data: SourceData) -> SourceData:
-        is_table = data.train[0][0].ndim == 1
+        if (second.modality, second.sample_rate) != (self.source.modality, self.source.sample_rate):
+            raise ValueError("The two sources differ in their kind of inputs or in `sample_rate`. Give them the same.")
+        is_table = len(sample_shape(data.train)) == 1
         if is_table and (encoders := self.source.state_dict()):
             if type(second) is not type(self.source):
                 raise ValueError(
@@ -359,21 +371,28 @@ class SourceDataModule(LightningDataModule):
         return checked_data(second, for_training=False)
 
     def _declare_facts(self) -> None:
-        targets, groups = self.train_set.targets, self.train_set.groups
-        self.input_shape = tuple(self.train_set[0][0].shape)
-        self.class_counts = targets.bincount(minlength=self.num_classes)
-        self.num_groups = self.group_class_counts = None
+        train, groups, has_classes = self.train_set, self.train_set.groups, self.task in WITH_CLASSES
+        self.input_shape = sample_shape(train)
+        self.modality = self.source.modality or {0: "text", 3: "image"}.get(len(self.input_shape), "table")
+        self.class_counts = class_counts(train, self.num_classes) if has_classes else None  # type: ignore[assignment]
+        self.num_groups = self.group_counts = self.group_class_counts = None
         if groups is not None and self.group_names is not None:
             self.num_groups = len(self.group_names)
-            cells = (groups * self.num_classes + targets).bincount(minlength=self.num_groups * self.num_classes)
-            self.group_class_counts = cells.view(self.num_groups, self.num_classes)
+            self.group_counts = groups.bincount(minlength=self.num_groups)
+            if has_classes:
+                members = groups.argsort().split(self.group_counts.tolist())
+                self.group_class_counts = torch.stack(
+                    [class_counts(train.select(rows), self.num_classes) for rows in members]
+                )
 
     def _check_training_options(self) -> None:
         if self.mixing is not None and len(self.input_shape) != 3:
             raise ValueError(f"`mixing` needs images, and the samples have shape {self.input_shape}. Leave it out.")
+        if self.mixing is not None and self.task != "multiclass":
+            raise ValueError(f"`mixing` needs one class per image, and this data is for {self.task}. Leave it out.")
         if self.sampling != "shuffle":
             BalancedSampler(self.train_set, self.sampling)
-        if (shape := tuple(self._augmented()[0][0].shape)) != self.input_shape:
+        if (shape := sample_shape(self._augmented())) != self.input_shape:
             raise ValueError(
                 f"`augmentation` makes samples of shape {shape}, but other samples have {self.input_shape}. "
                 "Change the source's `size`, or give an `eval_transform` that ends at the same shape."

@@ -19,8 +19,8 @@ class DemographicDataModule(SourceDataModule):
                     f"{type(source).__name__} has no groups, which DemographicDataModule needs. Give the source a "
                     "`group`, use Table with a column of groups, or use SourceDataModule."
                 )
-        assert self.group_names is not None and self.group_class_counts is not None
-        sizes = self.group_class_counts.sum(1).tolist()
+        assert self.group_names is not None and self.group_counts is not None
+        sizes = self.group_counts.tolist()
         if empty := [name for name, size in zip(self.group_names, sizes, strict=True) if not size]:
             raise ValueError(
                 f"The groups {empty[:12]} have no training samples. Add samples for them, or choose fewer or "

@@ -11,6 +11,7 @@ import torch
 from lightning_robust._files import printable
 from lightning_robust._splits import NEW, TEST, TRAIN, VAL, Fingerprints, SampleRecord, text_hashes
 from lightning_robust.data._hold_out import held_out
+from lightning_robust.data._targets import label_codes, strata
 from lightning_robust.data.sources import Source, SourceData, Split
 
 # Not the user's seed: under another seed, a run would otherwise be tested on what it had trained or tuned on.
@@ -45,7 +46,7 @@ class Samples:
 
     @cached_property
     def labels(self) -> np.ndarray:
-        return torch.cat([split.targets for split in self._splits]).numpy()
+        return np.concatenate([label_codes(split) for split in self._splits])
 
     @cached_property
     def units(self) -> np.ndarray | None:
@@ -232,7 +233,7 @@ class Division:
         if is_private:
             has_changed = is_fitted is False or stored["outline"] != self._outline()
         else:
-            counts = self.fresh_train.targets.bincount(minlength=len(samples.data.class_names)).tolist()
+            counts = strata(self.fresh_train).bincount(minlength=len(samples.data.class_names)).tolist()
             is_recounted = stored.get("class_counts") not in (None, counts) and not samples.source.is_benchmark
             has_changed = is_fitted is False or is_recounted
         owner = "A private checkpoint lists no samples" if is_private else "This older checkpoint lists no samples"
@@ -329,7 +330,9 @@ class Division:
 
 
 def _labels_in(split: Split) -> set[tuple[str, int]]:
-    columns = {"class": split.targets} | ({} if split.groups is None else {"group": split.groups})
+    # Other tasks can be trained without some label, as long as they have samples.
+    classes = split.targets if split.task == "multiclass" else torch.zeros(len(split))
+    columns = {"class": classes} | ({} if split.groups is None else {"group": split.groups})
     return {(kind, label) for kind, labels in columns.items() for label in labels.unique().tolist()}
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lightning_robust.data._targets import strata
 from lightning_robust.data.sources import Split
 
 #: Data is imbalanced when its largest class is at least this many times its smallest.
@@ -23,25 +24,27 @@ def held_out(split: Split, fraction: float, seed: int, *, same_per_class: bool =
     """Which samples to hold out, as a mask.
 
     Each class gives up its share (or that of the smallest class, if `same_per_class`): at least one sample,
-    but never its last. Groups give in proportion. A unit goes whole to one side.
+    but never its last. Groups give in proportion. A unit goes whole to one side. For other tasks, `strata` stand in
+    for the classes.
     """
     generator = torch.Generator().manual_seed(seed)
     if fraction == 0 or not len(split):
         return torch.zeros(len(split), dtype=torch.bool)
     if split.units is not None and len(split.units.unique()) < len(split):
-        return _choose_units(split.units, split.targets, fraction, generator)
+        return _choose_units(split.units, strata(split), fraction, generator)
     return _choose_samples(split, fraction, generator, same_per_class)
 
 
 def _choose_samples(split: Split, fraction: float, generator: torch.Generator, same_per_class: bool) -> Tensor:
-    counts = split.targets.bincount()
+    classes = strata(split)
+    counts = classes.bincount()
     shares = fraction * (counts.min().expand_as(counts) if same_per_class else counts).double()
     quotas = shares.round().long().clamp(min=1).minimum(counts - 1)
-    groups = torch.zeros_like(split.targets) if split.groups is None else split.groups
-    _, cells, cell_sizes = (groups * len(counts) + split.targets).unique(return_inverse=True, return_counts=True)
+    groups = torch.zeros_like(classes) if split.groups is None else split.groups
+    _, cells, cell_sizes = (groups * len(counts) + classes).unique(return_inverse=True, return_counts=True)
     # Spreading each group's samples evenly over (0, 1) makes any prefix of a class proportional.
     places = (random_ranks(cells, generator) + 0.5).double() / cell_sizes[cells]
-    return _ranks(split.targets, places.argsort(stable=True)) < quotas[split.targets]
+    return _ranks(classes, places.argsort(stable=True)) < quotas[classes]
 
 
 def _choose_units(units: Tensor, targets: Tensor, fraction: float, generator: torch.Generator) -> Tensor:

@@ -58,6 +58,10 @@ class LongTailedDataModule(SourceDataModule):
         self.max_per_class = None if max_per_class is None else whole_number("max_per_class", max_per_class)
 
     def select_training(self, train: Split) -> Split:
+        if train.task != "multiclass":
+            raise ValueError(
+                f"LongTailedDataModule thins classes, and this data is for {train.task}. Use SourceDataModule."
+            )
         available = train.targets.bincount(minlength=self.num_classes).clamp(1, self.max_per_class).tolist()
         sizes = torch.tensor(self._class_sizes(available))
         # The same seed gives the same ranks, so a higher ratio keeps a subset of what a lower one keeps.

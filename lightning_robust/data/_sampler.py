@@ -8,6 +8,7 @@ from torch.utils.data import DistributedSampler
 
 from lightning_robust._checks import one_of
 from lightning_robust._distributed import rank, world_size
+from lightning_robust.data._targets import WITH_CLASSES, strata
 from lightning_robust.data.sources import Split
 
 BALANCED_SAMPLINGS = ("class_balanced", "group_balanced", "group_class_balanced")
@@ -21,7 +22,9 @@ class BalancedSampler(DistributedSampler):
 
     def __init__(self, split: Split, sampling: str) -> None:
         super().__init__(split, num_replicas=world_size(), rank=rank())
-        buckets = split.targets
+        buckets = strata(split)
+        if split.task not in WITH_CLASSES and sampling != "group_balanced":
+            raise ValueError(f"`sampling` is {sampling!r}, but {split.task} has no classes. Try 'group_balanced'.")
         if one_of("sampling", sampling, BALANCED_SAMPLINGS) != "class_balanced":
             if split.groups is None:
                 raise ValueError(f"`sampling` is {sampling!r}, but the source has no groups. Try 'class_balanced'.")

@@ -17,7 +17,7 @@ from lightning_robust.data._local_files import local_path
 from lightning_robust.data._transfer import transfer_split
 from lightning_robust.data._validation import check_source
 from lightning_robust.data.sources import Source, SourceData, Split
-from lightning_robust.data.sources._split import collate_stacked
+from lightning_robust.data.sources._split import collate_stacked, sample_shape
 from lightning_robust.nuisance import LightingShift
 
 
@@ -75,13 +75,21 @@ class ShiftedDataModule(SourceDataModule):
 
     def _make_sets(self) -> None:
         super()._make_sets()
+        if isinstance(self.shift, LightingShift) and self.modality in ("text", "audio"):
+            raise ValueError(
+                f"The default shift is for images. For {self.modality}, give a `shift` or a second source."
+            )
+        if self.train_on_shifted and (self.modality == "text" or self.task == "segmentation"):
+            raise ValueError("`train_on_shifted` serves neither text nor masks. Join the two tables, with a `group`.")
+        if self.shift is not None and self.task == "segmentation" and self._eval_transform is not None:
+            raise ValueError("With masks, `shift` cannot follow an `eval_transform`. Resize in the source instead.")
         train, self.shifted_val_set, self.shifted_test_set = self._second_domain()
         order = torch.randperm(len(train), generator=torch.Generator().manual_seed(self.seed))
         kept = order[: self.shifted_samples].sort().values
         train = train.select(kept)
-        self.shifted_train_set = train if self.labelled else replace(train, targets=torch.full_like(kept, -1))
+        self.shifted_train_set = train if self.labelled else _unlabelled(train)
         self._originals = None if self.shift is None else self.train_set.select(kept)
-        if len(train) and (shape := tuple(train[0][0].shape)) != self.input_shape:
+        if len(train) and (shape := sample_shape(train)) != self.input_shape:
             raise ValueError(f"The second domain's samples have shape {shape}, not {self.input_shape}. Resize them.")
         if self.train_on_shifted:
             self._join_domains()
@@ -97,7 +105,9 @@ class ShiftedDataModule(SourceDataModule):
                 "Two datasets have no pairs, and differences between unrelated samples contain the signal itself. "
                 "Use DomainEstimator, which aligns their classes."
             )
-        pairs = Split(_Pairs(self._originals, self.shifted_train_set), self._originals.targets)
+        if self.modality == "text":
+            raise ValueError("Pairs are differences of inputs, which text does not have. Use `shifted_dataloader`.")
+        pairs = Split(_Pairs(self._originals, self.shifted_train_set), torch.full((len(self._originals),), -1))
         return self._loader(pairs, batch_size=self.batch_size, collate_fn=_collate_pairs)
 
     def val_dataloader(self) -> Any:
@@ -121,11 +131,11 @@ class ShiftedDataModule(SourceDataModule):
             return unlabelled.transformed(self._eval_transform), None, None
         if self.shifted_source is None:
             train, val, test = (
-                Split(_Shifted(split, self.shift, stream), split.targets, split.groups)  # type: ignore[arg-type]
+                Split(_Shifted(split, self.shift, stream), split.targets, split.groups, task=split.task)  # type: ignore[arg-type]
                 for stream, split in enumerate((self.train_set, self.val_set, self.test_set))
             )
             return train, val, test
-        ours = SourceData(train=self._before_eval_transform, class_names=self.class_names)
+        ours = SourceData(train=self._before_eval_transform, class_names=self.class_names or [])
         if "shifted_source" not in self._loaded:
             theirs = self._read_second(self.shifted_source, ours)
             if not len(theirs.train):
@@ -144,20 +154,24 @@ class ShiftedDataModule(SourceDataModule):
 
     def _join_domains(self) -> None:
         first, second = self.train_set, self.shifted_train_set
-        domains = torch.cat([torch.zeros_like(first.targets), torch.ones_like(second.targets)])
+        domains = torch.tensor([0] * len(first) + [1] * len(second))
         joined = _Joined(first, second, repeats_records=isinstance(second.inputs, _Shifted))
         units = None
         if first.units is not None or second.units is not None:
             # Private training states units that repeat. The two domains number theirs separately.
             ids = [torch.arange(len(part)) if part.units is None else part.units for part in (first, second)]
             units = 2 * torch.cat(ids) + domains
-        self.train_set = Split(joined, torch.cat([first.targets, second.targets]), domains, units)
+        self.train_set = Split(joined, torch.cat([first.targets, second.targets]), domains, units, task=first.task)
         self._before_eval_transform = self.train_set
         self.group_names, self.group_attributes = ["clean", "shifted"], None
         self._declare_facts()
         # The source's own groups would be mistaken for the domains.
         for name in ("val_set", "test_set", "shifted_val_set", "shifted_test_set"):
             setattr(self, name, replace(getattr(self, name), groups=None))
+
+
+def _unlabelled(split: Split) -> Split:
+    return replace(split, targets=torch.full((len(split),), -1), task="multiclass")
 
 
 class _Shifted:
@@ -169,13 +183,15 @@ class _Shifted:
     def __len__(self) -> int:
         return len(self._split)
 
-    def __getitem__(self, rows: Tensor) -> Tensor:
-        shifted = []
+    def __getitem__(self, rows: Tensor) -> Any:
+        inputs, shifted = self._split.batch(rows)[0], []
         with forked_rng(torch.device("cpu")):
-            for row, sample in zip(rows.tolist(), self._split.batch(rows)[0].split(1), strict=False):
+            for place, row in enumerate(rows.tolist()):
                 torch.default_generator.manual_seed(3 * row + self._stream)
-                shifted.append(self._shift(sample))
-        return torch.cat(shifted) if shifted else self._split.batch(rows)[0]
+                shifted.append(self._shift(inputs[place : place + 1]))
+        if not isinstance(inputs, Tensor):
+            return [text for texts in shifted for text in texts]
+        return torch.cat(shifted) if shifted else inputs
 
 
 class _Joined:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_robust.data.sources import SourceData, Split
+from lightning_robust.data.sources._split import sample_shape
 
 _LUMA = (0.299, 0.587, 0.114)
 
@@ -21,17 +22,30 @@ def transfer_split(data: SourceData, trained_on: SourceData, renames: Mapping[st
             f"{data.group_names}. Use these as keys."
         )
     test = data.train if data.test is None else data.test
-    targets = _match("class", test.targets, data.class_names, trained_on.class_names, renames)
-    is_kept, groups, group_names = targets >= 0, test.groups, trained_on.group_names or data.group_names
+    if test.task != trained_on.train.task:
+        raise ValueError(
+            f"The test source is for {test.task} and the training source for {trained_on.train.task}. Use one task."
+        )
+    if test.task == "multiclass":
+        targets = _match("class", test.targets, data.class_names, trained_on.class_names, renames)
+        is_kept = targets >= 0
+    else:
+        targets = _match_columns(test, data.class_names, trained_on.class_names, renames)
+        is_kept = torch.ones(len(test), dtype=torch.bool)
+    groups, group_names = test.groups, trained_on.group_names or data.group_names
     if groups is not None and data.group_names is not None and group_names is not None:
         groups = _match("group", groups, data.group_names, group_names, renames)
         is_kept &= groups >= 0
     if not is_kept.any():
         raise ValueError("The test source has no samples left. Map fewer of `test_names` to null.")
     test = replace(test, targets=targets, groups=groups).select(is_kept.nonzero()[:, 0])
-    have, wanted = tuple(test[0][0].shape), tuple(trained_on.train[0][0].shape)
+    have, wanted = sample_shape(test), sample_shape(trained_on.train)
     if have == wanted:
         return test
+    if test.task == "segmentation":
+        raise ValueError(
+            f"The test source's images have shape {have}, not {wanted}. Give both the same `size` and `channels`."
+        )
     if len(have) != 3 or len(wanted) != 3 or not (have[0] == wanted[0] or {have[0], wanted[0]} == {1, 3}):
         raise ValueError(
             f"The test source's samples have shape {have} and the training source's {wanted}. Only grey and RGB "
@@ -57,6 +71,22 @@ def _match(
             f"{list(ours[:20])}. In `test_names`, map each to a training name, or to null to leave it out."
         )
     return lookup[ids]
+
+
+def _match_columns(
+    test: Split, theirs: Sequence[str], ours: Sequence[str], renames: Mapping[str, str | None]
+) -> Tensor:
+    """The targets of `test`, with their labels or amounts in the order of `ours`."""
+    places = _match("class", torch.arange(len(theirs)), theirs, ours, renames).tolist()
+    if places == list(range(len(ours))):
+        return test.targets
+    if test.task == "segmentation" or sorted(place for place in places if place >= 0) != list(range(len(ours))):
+        raise ValueError(
+            f"The test source has the targets {list(theirs[:20])} and the training source {list(ours[:20])}. "
+            "Give them the same `target` or `class_names`."
+        )
+    columns = test.targets[:, [places.index(place) for place in range(len(ours))]]
+    return columns[:, 0] if test.task == "regression" and len(ours) == 1 else columns
 
 
 def _loosely(name: str) -> str:

@@ -61,6 +61,9 @@ def _kept_by(dataset: Any, unpack: Unpack) -> Labels | None:
             return None
         rows = torch.as_tensor(dataset.indices, dtype=torch.long)
         return whole[0][rows], None if whole[1] is None else whole[1][rows]
+    if getattr(dataset, "task", None) in ("multilabel", "regression", "segmentation"):
+        targets = getattr(dataset, "targets", None)
+        return (targets, getattr(dataset, "groups", None)) if isinstance(targets, Tensor) else None
     try:
         if type(dataset) is TensorDataset:
             return unpack(dataset.tensors)[1:]

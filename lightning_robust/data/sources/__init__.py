@@ -14,6 +14,7 @@ from lightning_robust.data.sources._images import ImageFiles
 from lightning_robust.data.sources._lfw import LFW
 from lightning_robust.data.sources._lists import ImageList, ImageNetLT, INaturalist2018
 from lightning_robust.data.sources._mnist import MNIST, FashionMNIST
+from lightning_robust.data.sources._preferences import Preferences
 from lightning_robust.data.sources._split import Split
 from lightning_robust.data.sources._table import Table
 from lightning_robust.data.sources._tiny_imagenet import TinyImageNet
@@ -37,6 +38,7 @@ __all__ = [
     "ImageFolder",
     "ImageList",
     "ImageNetLT",
+    "Preferences",
     "Source",
     "SourceData",
     "Split",

@@ -13,6 +13,7 @@ class SourceData:
     """A dataset's splits, as its publisher defines them. The DataModule holds out any that is None.
 
     Attributes:
+        class_names: Of the classes, the labels or the regression targets. Empty for a task that has none.
         group_attributes: Where groups are intersections, each attribute's value in every group, such as
             ``{"sex": ["f", "f", "m", "m"], "site": ["A", "B", "A", "B"]}``.
         unit_names: What each id in the splits' `units` stands for, by which a person is recognised in other data.
@@ -34,6 +35,10 @@ class Source(ABC):
     mirror_keeps_label: bool = True
     #: Whether scores on it are compared with published ones, so that its sets are used whole, duplicates included.
     is_benchmark: bool = False
+    #: ``text`` or ``audio``, where the inputs are that. Images and tables are told by their shape.
+    modality: str | None = None
+    #: Of audio, in Hz.
+    sample_rate: int | None = None
 
     def download(self) -> None:  # noqa: B027
         """Fetch missing files where the publisher allows it. Runs in one process per machine."""

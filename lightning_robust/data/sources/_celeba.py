@@ -26,7 +26,8 @@ class CelebA(AnnotatedImages):
 
     Args:
         root: The folder of the annotations and of ``img_align_celeba``, or the folder that holds it as ``celeba``.
-        target: A column, a condition or a list of these.
+        target: A column, a condition or a list of these. ``all`` gives every attribute but
+            the group's as a multi-label target; for some of them, list those and set ``task="multilabel"``.
         group: Written like `target`.
         size: The side of a square, or (height, width). The files are 218 high and 178 wide.
     """

@@ -31,7 +31,8 @@ class CheXpert(AnnotatedImages):
 
     Args:
         root: The folder of ``train.csv`` and ``valid.csv``, or the folder that holds it as ``CheXpert-v1.0-small``.
-        target: A column, a condition, bins or a list of these.
+        target: A column, a condition, bins or a list of these. ``all`` gives every finding but
+            the group's as a multi-label target; for some of them, list those and set ``task="multilabel"``.
         group: Written like `target`.
         uncertain: What an uncertain finding counts as: ``negative``, ``positive``, or ``drop`` to leave its
             row out, with a warning, if the target or the group depends on it.

@@ -77,7 +77,11 @@ class FrozenFeatures(Source):
             self.preprocessing, self._network = stored, None
 
     def _encoded(self, images: Split) -> Split:
-        return Split(_Features(self, images), images.targets, images.groups, images.units, names=images.sample_names())
+        if images.task not in ("multiclass", "multilabel", "regression"):
+            raise ValueError(
+                f"FrozenFeatures gives one vector per sample, too little for {images.task}. Use the source itself."
+            )
+        return replace(images, inputs=_Features(self, images), rows=None, names=images.sample_names(), transform=None)
 
     def _encode(self, images: Tensor) -> Tensor:
         with (

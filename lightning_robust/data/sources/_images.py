@@ -43,8 +43,8 @@ _TIFF_BITS, _TIFF_PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
 _NEARLY_BLACK = 16
 
 
-class DamagedImageError(ValueError):
-    """An image file that is there, but cannot be decoded."""
+class DamagedFileError(ValueError):
+    """An image or audio file that is there, but cannot be decoded."""
 
 
 class ImageFiles:
@@ -74,10 +74,10 @@ class ImageFiles:
         if self._cache is None:
             pixels = np.empty((len(rows), self.channels, *self.size), np.uint8)
             for position, row in enumerate(rows.tolist()):
-                pixels[position] = read_image(self.paths[row], self.size, self.channels, self._warned)
+                pixels[position] = self._read(row)
             return torch.from_numpy(pixels)
         for row in set(rows[~self._is_cached[rows]].tolist()):
-            self._cache[row] = read_image(self.paths[row], self.size, self.channels, self._warned)
+            self._cache[row] = self._read(row)
             self._is_cached[row] = True
         return torch.from_numpy(self._cache[rows])
 
@@ -86,24 +86,8 @@ class ImageFiles:
         return file_fingerprints([self.paths[row] for row in rows.tolist()])
 
     def check_present(self) -> None:
-        """Name missing files now rather than in the middle of an epoch. Lists each folder once."""
-        by_folder = defaultdict(list)
-        for path in self.paths:
-            folder, name = os.path.split(path)
-            by_folder[folder].append(name)
-        missing = []
-        for folder, names in by_folder.items():
-            present = set(os.listdir(folder or ".")) if Path(folder).is_dir() else set()  # noqa: PTH208
-            # Some file systems ignore letter case, so an unlisted name may still open.
-            missing += [path for name in names if name not in present and not (path := Path(folder, name)).is_file()]
-            if len(missing) > 1000:
-                break
-        if missing:
-            count = "More than 1,000" if len(missing) > 1000 else len(missing)
-            raise FileNotFoundError(
-                f"{count} of {len(self):,} images are missing, such as {', '.join(map(str, missing[:3]))}. "
-                "Correct the folder's path or put the files there."
-            )
+        """Name missing files now rather than in the middle of an epoch."""
+        check_present(self.paths, "images")
 
     def __getstate__(self) -> dict[str, Any]:
         return {"paths": self.paths, "size": self.size, "channels": self.channels}
@@ -111,6 +95,9 @@ class ImageFiles:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _warned=set())
         self._allocate_cache()
+
+    def _read(self, row: int) -> np.ndarray:
+        return read_image(self.paths[row], self.size, self.channels, self._warned)
 
     def _allocate_cache(self) -> None:
         self._cache: np.ndarray | None = None
@@ -122,6 +109,27 @@ class ImageFiles:
             memory = np.frombuffer(mmap.mmap(-1, total + count), np.uint8)
             self._cache = memory[:total].reshape(count, self.channels, *self.size)
             self._is_cached = memory[total:].view(bool)
+
+
+def check_present(paths: Sequence[str | Path], kind: str) -> None:
+    """Refuse missing files. Lists each folder once."""
+    by_folder = defaultdict(list)
+    for path in paths:
+        folder, name = os.path.split(path)
+        by_folder[folder].append(name)
+    missing = []
+    for folder, names in by_folder.items():
+        present = set(os.listdir(folder or ".")) if Path(folder).is_dir() else set()  # noqa: PTH208
+        # Some file systems ignore letter case, so an unlisted name may still open.
+        missing += [path for name in names if name not in present and not (path := Path(folder, name)).is_file()]
+        if len(missing) > 1000:
+            break
+    if missing:
+        count = "More than 1,000" if len(missing) > 1000 else len(missing)
+        raise FileNotFoundError(
+            f"{count} of {len(paths):,} {kind} are missing, such as {', '.join(map(str, missing[:3]))}. "
+            "Correct the folder's path or put the files there."
+        )
 
 
 def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
@@ -160,12 +168,12 @@ def read_image(
 
 
 def without_damaged(samples: Split) -> tuple[Split, list[str]]:
-    """The samples whose images can be read, and what is wrong with each of the others."""
+    """The samples whose files can be read, and what is wrong with each of the others."""
     readable, faults = [], []
     for index in range(len(samples)):
         try:
             samples[index]
-        except (DamagedImageError, FileNotFoundError) as error:
+        except (DamagedFileError, FileNotFoundError) as error:
             faults.append(str(error))
         else:
             readable.append(index)
@@ -209,13 +217,13 @@ def find_files(folder: Path) -> list[str]:
     return sorted(found)
 
 
-def with_suffixes(paths: Sequence[str]) -> list[str]:
-    """Complete each path that is no file, but is an image's path without its suffix."""
+def with_suffixes(paths: Sequence[str], suffixes: tuple[str, ...] = _SUFFIXES) -> list[str]:
+    """Complete each path that is no file, but is a file's path without one of these suffixes."""
     found: dict[str, list[str]] = defaultdict(list)
-    bare = {path for path in paths if not is_image(path)}
+    bare = {path for path in paths if not path.lower().endswith(suffixes)}
     for folder in {path.removesuffix(os.path.basename(path)) for path in bare}:  # noqa: PTH119
         for file in Path(folder).glob("*"):
-            if is_image(file.name):
+            if file.name.lower().endswith(suffixes):
                 found[folder + file.stem].append(folder + file.name)
     completed = {path: found[path] for path in bare & found.keys() if not Path(path).is_file()}
     if unclear := sorted(sorted(files) for files in completed.values() if len(files) > 1):
@@ -265,14 +273,14 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
     except FileNotFoundError:
         raise FileNotFoundError(f"The image {_shown(path)} is missing. Put it there, or correct the path.") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise DamagedImageError(
+        raise DamagedFileError(
             f"The image {_shown(path)} has more than {MAX_FILE_PIXELS:,} pixels. Scale it down."
         ) from None
     except UnidentifiedImageError:
         cause = describe_bad_download(path) or f"is damaged, or in none of the formats {', '.join(_FORMATS)}"
-        raise DamagedImageError(f"The image {_shown(path)} {cause}. Replace or remove it.") from None
+        raise DamagedFileError(f"The image {_shown(path)} {cause}. Replace or remove it.") from None
     except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
-        raise DamagedImageError(f"The image {_shown(path)} cannot be read: {error}. Replace or remove it.") from None
+        raise DamagedFileError(f"The image {_shown(path)} cannot be read: {error}. Replace or remove it.") from None
 
 
 def _shown(path: str | Path) -> str:

@@ -1,22 +1,35 @@
 """Labelled samples whose inputs are read only when a batch needs them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
+from lightning_robust._checks import one_of
 from lightning_robust._splits import Fingerprinted, Fingerprints, name_fingerprints, value_fingerprints
+
+#: The label of a mask's pixels that have no class.
+IGNORED = -100
+# The number of axes that each task's targets may have.
+_TARGET_AXES = {
+    "multiclass": (1,),
+    "multilabel": (2,),
+    "regression": (1, 2),
+    "segmentation": (3,),
+    "causal_lm": (1,),
+    "preference": (1,),
+}
 
 
 class Inputs(Protocol):
     """Anything indexed like a tensor's first axis. A tensor is one; so is a lazy reader of image files."""
 
-    def __getitem__(self, rows: Any, /) -> Tensor:
-        """The stacked inputs of `rows`, an int64 tensor. uint8 means pixels from 0 to 255."""
+    def __getitem__(self, rows: Any, /) -> Any:
+        """The stacked inputs of `rows`, an int64 tensor. uint8 means pixels from 0 to 255. Text is a list."""
         ...
 
     def __len__(self) -> int: ...
@@ -28,12 +41,14 @@ class Split(Dataset):
 
     Attributes:
         inputs: The inputs of all rows; several splits may share them.
-        targets: Labels ``(N,)``.
+        targets: Labels ``(N,)``. For other tasks: 0 or 1 ``(N, L)``, amounts ``(N,)`` or ``(N, T)``, masks
+            ``(N, H, W)`` in which -100 is ignored, or zeros ``(N,)`` where the text is its own target.
         groups: Group ids ``(N,)``, or None.
         units: An id ``(N,)`` per person or patient, whose samples must stay on one side of any split.
         rows: Each sample's row in `inputs`, ``(N,)``. By default all rows, in order.
         names: A name per row of `inputs`, such as a file name.
-        transform: Applied to each batch of float inputs.
+        transform: Applied to each batch of float inputs. With masks, it maps both to both.
+        task: ``multiclass``, ``multilabel``, ``regression``, ``segmentation``, ``causal_lm`` or ``preference``.
     """
 
     inputs: Inputs
@@ -42,11 +57,14 @@ class Split(Dataset):
     units: Tensor | None = None
     rows: Tensor | None = None
     names: Sequence[str] | None = None
-    transform: Callable[[Tensor], Tensor] | None = None
+    transform: Callable[..., Any] | None = None
+    task: str = field(default="multiclass", kw_only=True)
 
     def __post_init__(self) -> None:
         size = len(self.inputs if self.rows is None else self.rows)
-        for name in ("targets", "groups", "units"):
+        one_of("task", self.task, _TARGET_AXES)
+        object.__setattr__(self, "targets", _checked_targets(self.targets, self.task, size))
+        for name in ("groups", "units"):
             if (values := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _one_integer_each(name, values, size))
 
@@ -64,24 +82,26 @@ class Split(Dataset):
         rows = self._rows(indices)
         # `index_select` copies whole rows at once, several times faster than indexing.
         inputs = self.inputs.index_select(0, rows) if isinstance(self.inputs, Tensor) else self.inputs[rows]
-        if inputs.dtype == torch.uint8:
-            inputs = inputs.float().div_(255)
-        elif inputs.dtype == torch.float64:
-            inputs = inputs.float()
-        inputs = inputs if self.transform is None else self.transform(inputs)
-        return inputs, self.targets[indices], *(() if self.groups is None else (self.groups[indices],))
+        if isinstance(inputs, Tensor) and inputs.dtype in (torch.uint8, torch.float64):
+            inputs = inputs.float().div_(255) if inputs.dtype == torch.uint8 else inputs.float()
+        targets = self.targets[indices]
+        if self.transform is not None and self.task == "segmentation":
+            inputs, targets = self.transform(inputs, targets)
+        elif self.transform is not None:
+            inputs = self.transform(inputs)
+        return inputs, targets, *(() if self.groups is None else (self.groups[indices],))
 
     def select(self, indices: Tensor) -> "Split":
         """The samples at `indices`. Copies no inputs."""
         return replace(
             self,
-            targets=self.targets[indices],
+            targets=self.targets[indices] if isinstance(self.targets, Tensor) else self.targets.select(indices),
             groups=None if self.groups is None else self.groups[indices],
             units=None if self.units is None else self.units[indices],
             rows=self._rows(indices),
         )
 
-    def transformed(self, transform: Callable[[Tensor], Tensor] | None) -> "Split":
+    def transformed(self, transform: Callable[..., Any] | None) -> "Split":
         """The same samples, with `transform` applied to each batch after any transform they already have."""
         if transform is None:
             return self
@@ -120,12 +140,39 @@ class StackedSamples(Sequence):
         return tuple(column[index] for column in self.columns)
 
 
+def sample_shape(split: Split) -> tuple[int, ...]:
+    """The shape of the first sample's inputs. Text has none."""
+    inputs = split[0][0]
+    return tuple(inputs.shape) if isinstance(inputs, Tensor) else ()
+
+
 def collate_stacked(samples: Sequence[Any]) -> Any:
-    return samples.columns if isinstance(samples, StackedSamples) else torch.utils.data.default_collate(list(samples))
+    if isinstance(samples, StackedSamples):
+        return samples.columns
+    samples = list(samples)
+    if isinstance(samples[0][0], str | tuple):
+        return [sample[0] for sample in samples], *default_collate([sample[1:] for sample in samples])
+    return default_collate(samples)
 
 
-def _chain(first: Callable[[Tensor], Tensor], second: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    return second(first(inputs))
+def _chain(first: Callable[..., Any], second: Callable[..., Any], inputs: Any, *masks: Tensor) -> Any:
+    return second(*first(inputs, *masks)) if masks else second(first(inputs))
+
+
+def _checked_targets(values: Any, task: str, size: int) -> Any:
+    if task not in ("multilabel", "regression", "segmentation"):
+        return _one_integer_each("targets", values, size)
+    if task == "segmentation" and not isinstance(values, Tensor) and hasattr(values, "select"):
+        return values  # Files, which are checked as they are read.
+    tensor = torch.as_tensor(values)
+    is_valid = tensor.ndim in _TARGET_AXES[task] and len(tensor) == size and bool(tensor.isfinite().all())
+    if not is_valid or (task == "multilabel" and not (tensor.eq(0) | tensor.eq(1)).all()):
+        wanted = {"multilabel": "a row of 0 and 1", "regression": "finite amounts", "segmentation": "a mask (H, W)"}
+        raise ValueError(
+            f"The split's `targets` are {tensor.dtype} of shape {tuple(tensor.shape)}. "
+            f"For {task}, give {wanted[task]} for each of its {size} samples."
+        )
+    return tensor.long() if task == "segmentation" else tensor.float()
 
 
 def _one_integer_each(name: str, values: Any, size: int) -> Tensor:
@@ -134,5 +181,7 @@ def _one_integer_each(name: str, values: Any, size: int) -> Tensor:
         raise ValueError(
             f"The split's `{name}` are {tensor.dtype} of shape {tuple(tensor.shape)}. "
             f"Give one integer for each of its {size} samples."
+            + " For other targets, set its `task`."
+            * (name == "targets")
         )
     return tensor.long()

@@ -54,19 +54,19 @@ def columns_in(rules: str | Sequence[str] | None, sheet: Sheet | None = None) ->
     return list(dict.fromkeys(names))
 
 
-def rows_where(sheet: Sheet, condition: str) -> np.ndarray:
+def rows_where(sheet: Sheet, condition: str, option: str = "where") -> np.ndarray:
     """A mask of the rows that meet `condition`. A row without a value does not."""
     is_flag = sheet.has(condition) and sheet.find(condition) in sheet.flags
     if not is_flag and (sheet.has(condition) or not _parse_condition(condition)):
-        raise ValueError(f"`where` is {condition!r}. Give a condition such as 'age >= 18' or 'site == north'.")
+        raise ValueError(f"`{option}` is {condition!r}. Give a condition such as 'age >= 18' or 'site == north'.")
     codes = _apply(sheet, condition, "group", name_column=False).codes
     rows, undecided = codes == 1, codes < 0
     if not rows.any():
-        raise ValueError(f"No row of {sheet.path} meets `where`: {condition!r}. Loosen the condition.")
+        raise ValueError(f"No row of {sheet.path} meets `{option}`: {condition!r}. Loosen the condition.")
     if "!=" in condition and undecided.any():
         # `region != EU` seems to promise all other rows, and NA may be North America.
         warnings.warn(
-            f"`where` also leaves out {undecided.sum():,} rows with no value for {condition!r}. The first is "
+            f"`{option}` also leaves out {undecided.sum():,} rows with no value for {condition!r}. The first is "
             f"{sheet.place(undecided.argmax())}. If a text such as NA is a value there, set `missing_values`.",
             stacklevel=2,
         )

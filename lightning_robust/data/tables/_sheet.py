@@ -195,6 +195,10 @@ class Sheet:
         self.require_filled(name, _is_empty(texts)[codes])
         return texts.take(codes).to_pylist()
 
+    def written(self, name: str) -> list[str]:
+        """A column's text as it stands, in which ``NA`` is no missing value."""
+        return _joined(self._cells(name)).cast(pa.large_string()).fill_null("").to_pylist()
+
     def is_empty(self, name: str) -> bool:
         # The first rows nearly always settle it, at a fraction of the cost.
         start = self.first_rows(name, 100)
