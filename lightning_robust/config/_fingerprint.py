@@ -30,6 +30,16 @@ LATER_ARGUMENTS: dict[str, Any] = {
     "skip_damaged": False,
     "task": "multiclass",
     "unit_names": None,
+    "FrozenFeatures.cache_dir": None,
+    **dict.fromkeys(["val_path", "test_where", "text", "audio", "mask", "label_separator", "pattern"]),
+    **{
+        f"{source}.task": None
+        for source in ("Table", "Adult", "Dutch", "CelebA", "CheXpert", "FairFace", "LFW", "UTKFace")
+    },
+    "Table.class_names": None,
+    "Table.duration": 5.0,
+    "Table.ignore_label": 255,
+    "Table.sample_rate": 16_000,
 }
 
 
