@@ -162,7 +162,8 @@ class AttackEvaluation(EvaluationCallback):
         return {**columns, "target": hard_labels(batch.target)}
 
     def _attack_subset(self, module: LightningModule, index: int) -> None:
-        trainer, prepare = module.trainer, partial(prepare_batch, module, dataloader_idx=index)
+        trainer: Any = module.trainer
+        prepare = partial(prepare_batch, module, dataloader_idx=index)
         view = LoaderView.as_served(self._loader(trainer, index))
         # A loader that is read as a stream has already been divided among the ranks.
         shard = (trainer.global_rank, trainer.world_size) if view.is_indexed else (0, 1)

@@ -165,9 +165,11 @@ class LoaderView:
         """The dataset under any Subsets, and the row in it of each position."""
         if not self.is_indexed:
             return None, ()
-        dataset, rows = self.loader.dataset, self._all_rows()
+        dataset: Any = self.loader.dataset
+        rows = self._all_rows()
         while isinstance(dataset, Subset):
-            dataset, rows = dataset.dataset, [int(dataset.indices[row]) for row in rows]
+            rows = [int(dataset.indices[row]) for row in rows]
+            dataset = dataset.dataset
         return dataset, rows
 
     def _all_rows(self) -> Sequence[int]:

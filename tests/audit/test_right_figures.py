@@ -1,5 +1,6 @@
 """Data on which a plain count gives the wrong answer."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -225,3 +226,11 @@ def test_a_wrapper_around_a_private_model_reads_no_counts_and_claims_no_epsilon(
     private = DPSGD(RowReader([0.0, 0.0, -9.0]), noise_multiplier=1.0)
     report = run(nn.Sequential(private), Blobs(), checks="classes", thresholds="epsilon <= 9")
     assert {row["training_count"] for row in report.figures["classes"]["rows"]} == {None} and not report.passed
+
+
+def test_names_that_are_not_utf_8_are_spelled_out(capsys):
+    odd = b"caf\xe9".decode(errors="surrogateescape")
+    data = told_loader([1] * 80, [0, 1] * 40, [0] * 80)
+    report = run(Told(2), data, class_names=[odd, "b"], group_names=[odd], name=odd, verbose=True)
+    assert "Class “caf\\xe9”" in capsys.readouterr().out and "caf\\xe9" in report.page.read_text(encoding="utf-8")
+    assert json.loads(Path("report/audit.json").read_bytes())["groups"]["rows"][0]["name"] == "caf\\xe9"

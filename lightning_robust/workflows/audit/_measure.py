@@ -15,6 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from torch import Tensor, nn
 
 from lightning_robust._checks import one_of
+from lightning_robust._labels import hard_labels
 from lightning_robust._passes import evaluation_mode, seed_generators
 from lightning_robust.batch import Batch
 from lightning_robust.evaluation import CleanProbe, Probe, Tally
@@ -91,7 +92,7 @@ class Evaluator:
         restore_encoders(self.subjects, data)
         given = {"class_names": class_names, "group_names": group_names, "class_counts": class_counts}
         with self.leaving_no_trace():
-            split = one_of("split", split, ("test", "val", "train"))
+            one_of("split", split, ("test", "val", "train"))
             self.data = HeldOut(data, split, self.subjects, self.settings, names_groups=group_names is not None)
             self.population = read_population(self.subjects, self.data, given)
         self.inputs = Inputs()
@@ -191,7 +192,7 @@ class Evaluator:
         tallies, samples = [Tally() for _ in self.subjects], Tally()
         for measured, batch, positions in parts:
             groups = {} if batch.group is None else {"group": batch.group}
-            samples.add({"position": positions, "target": self.subjects[0].task.classes(batch.target), **groups})
+            samples.add({"position": positions, "target": hard_labels(batch.target), **groups})
             for tally, columns in zip(tallies, measured, strict=True):
                 tally.add(columns)
         shared = samples.columns()

@@ -63,8 +63,9 @@ class Attacks(Check):
         losses: Sequence[Literal["cross_entropy", "margin"]] = ("cross_entropy", "margin"),
         steps: int | None = None,
     ) -> None:
-        given = [losses] if isinstance(losses, str) else losses or [None]
-        self.losses = [one_of("losses", loss, _LOSS_NAMES) for loss in given]
+        self.losses: list[Any] = [losses] if isinstance(losses, str) else list(losses)
+        for loss in self.losses or [""]:
+            one_of("losses", loss, _LOSS_NAMES)
         self.steps = None if steps is None else whole_number("steps", steps)
 
     def describe(self, settings: Settings) -> dict[str, Any]:
@@ -128,11 +129,11 @@ class Attacks(Check):
         }
 
     def _by_budget(self, measurement: "Measurement", tables: list[Table]) -> dict[float, list[Scores]]:
-        views = {0.0: paired(tables, lambda table: table["correct"])}
-        for index, budget in enumerate(measurement.settings.budgets, 1):
-            column = index * len(self.losses) - 1
-            views[budget] = paired(tables, lambda table, column=column: table["robust"][:, column])
-        return views
+        def surviving(attacks: int) -> list[Scores]:
+            return paired(tables, lambda table: table["robust"][:, attacks - 1] if attacks else table["correct"])
+
+        budgets = enumerate((0.0, *measurement.settings.budgets))
+        return {budget: surviving(index * len(self.losses)) for index, budget in budgets}
 
     def _weaknesses(self, measurement: "Measurement", table: Table) -> Iterator[Finding]:
         by_budget = {budget: own for budget, (own,) in self._by_budget(measurement, [table]).items()}
@@ -140,7 +141,7 @@ class Attacks(Check):
         # Among the samples that were right to begin with, so that a weak class is not reported again here.
         correct, masked = table["correct"], int(table["masked"].sum())
         for budget, scores in reversed(by_budget.items()) if ends is not None else ():
-            head, tail = (correct & end[table["target"]] for end in ends)
+            head, tail = (correct & end[table["target"]] for end in ends or ())
             if (found := Comparison(scores, tail, head)).gap >= LEAST_GAP and found.lags(level):
                 evidence = {"Tail answers that survive": found.part, "Head answers that survive": found.rest}
                 title = f"An attack of {budget_text(budget)} hurts the rarest classes most"

@@ -1,7 +1,7 @@
 """What a check is."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -54,7 +54,7 @@ class Finding:
     def of(cls, reported: Mapping[str, Any]) -> "Finding":
         """The finding behind an entry of a report's `findings`."""
         evidence = {label: Estimate(**figure) for label, figure in reported["evidence"].items()}
-        return cls(**{own.name: reported[own.name] for own in fields(cls)} | {"evidence": evidence})
+        return replace(cls(**{own.name: reported[own.name] for own in fields(cls)}), evidence=evidence)
 
 
 class Check:

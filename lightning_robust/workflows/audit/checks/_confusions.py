@@ -2,13 +2,15 @@
 
 import heapq
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from lightning_robust._labels import hard_labels
 from lightning_robust.evaluation._proportions import Sums, bounds
-from lightning_robust.evaluation._scores import mean_figure, paired
+from lightning_robust.evaluation._scores import Table, mean_figure, paired
 from lightning_robust.workflows.audit.checks._base import (
     Check,
     Skip,
@@ -51,7 +53,7 @@ class Confusions(Check):
         rows = []
         for index in np.argsort(-lows, kind="stable")[:_MOST_CONFUSIONS]:
             label, taken = pairs[index]
-            views = paired(measurement.clean, lambda own, taken=taken: own["preds"] == taken)
+            views = paired(measurement.clean, partial(_is_taken_for, taken))
             rows.append(
                 {
                     "label": names[label],
@@ -63,13 +65,17 @@ class Confusions(Check):
         return {"rows": sorted(rows, key=lambda row: -row["rate"]["value"])}
 
 
+def _is_taken_for(label: int, table: Table) -> np.ndarray:
+    return table["preds"] == label
+
+
 def _mistakes(evaluator: "Evaluator", index: int) -> Iterator[Mistake]:
     """Reads the misclassified samples again, so that the clean pass need keep no images."""
     subject, table = evaluator.subjects[index], evaluator.clean[index]
     with evaluator.leaving_no_trace():
         for batch, _ in evaluator.data.batches(table["position"][~hits(table)]):
             confidence, labels = subject.task.predict(subject(batch.inputs)).max(1)
-            target = subject.task.classes(batch.target)
+            target = hard_labels(batch.target)
             for row in ((labels != target) & confidence.isfinite()).nonzero()[:, 0].tolist():
                 image = batch.inputs[row].clamp(0, 1).cpu()
                 yield Mistake(float(confidence[row]), int(target[row]), int(labels[row]), image)

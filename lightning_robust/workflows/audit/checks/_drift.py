@@ -48,7 +48,8 @@ class Drift(Check):
     template = '{% include "sections/drift.html" %}'
 
     def __init__(self, *, features: Literal["trained", "head_input"] = "head_input", noise_std: float = 0.01) -> None:
-        self.features = one_of("features", features, ("trained", "head_input"))
+        one_of("features", features, ("trained", "head_input"))
+        self.features = features
         self.noise_std = number("noise_std", noise_std, above=0)
 
     def describe(self, settings: Settings) -> dict[str, Any]:
