@@ -74,7 +74,7 @@ class DecodesInputs(Protocol):
 
 @runtime_checkable
 class WrapsData(Protocol):
-    """A DataModule that serves the samples, and keeps the state, of another."""
+    """A DataModule or dataloader that serves the samples of another DataModule."""
 
     def wrapped_datamodule(self) -> Any: ...
 

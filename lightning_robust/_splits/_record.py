@@ -150,6 +150,9 @@ def combined(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, A
             continue
         if "samples" in ours and "samples" in theirs:
             records = [SampleRecord.from_dict(part["samples"]) for part in (ours, theirs)]
+            one["from_loaders"] = ours.get("from_loaders", False) and theirs.get("from_loaders", False)
+            # The first keeps its order and its test set.
+            records = records[::-1] if ours.get("from_loaders") else records
             one["samples"] = records[0].after(records[1]).to_dict()
         if "draw" in ours and "draw" in theirs:
             one["outline"] = ours["outline"] if ours["outline"] == theirs["outline"] else None

@@ -218,7 +218,7 @@ class SourceDataModule(LightningDataModule):
         options: dict[str, Any] = {"sampler": sampler}
         if self.mixing is not None:
             options["collate_fn"] = MixingCollate(self.mixing, self.mixing_alpha, self.num_classes)
-        return self._loader(
+        loader: Any = self._loader(
             split,
             shuffle=sampler is None,
             batch_size=self.batch_size,
@@ -226,6 +226,9 @@ class SourceDataModule(LightningDataModule):
             drop_last=per_rank > 1 and per_rank % self.batch_size == 1,
             **options,
         )
+        # A module that is given this loader alone must still learn the encoders and the split.
+        loader.wrapped_datamodule = self._itself
+        return loader
 
     def plain_train_dataloader(self) -> DataLoader:
         """The training samples in order, without augmentation, mixing or resampling, for scoring them."""
@@ -284,6 +287,9 @@ class SourceDataModule(LightningDataModule):
             self.keep_split(state_dict["split"], training=self._is_running("fit"))
         if was_set_up and not self._is_set_up:
             self.setup()
+
+    def _itself(self) -> "SourceDataModule":
+        return self
 
     def _set_up_again(self) -> None:
         if self._is_set_up:

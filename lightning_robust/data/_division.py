@@ -106,12 +106,14 @@ class Division:
         self._tests_all = draw.test_fraction == 1 and TEST in samples.drawn
         self._draw = self._choose_draw(replace(draw, test_fraction=0) if self._tests_all else draw)
 
-        self._roles = fresh = samples.draw(self._draw)
+        self._roles = self._fresh = fresh = samples.draw(self._draw)
         self.fresh_train = protocol(samples.select(fresh, TRAIN))
         samples.source.fit(self.fresh_train)
+        # A record of the user's own dataloaders has no test set to restore, only samples to leave out.
+        self._restores = self._earlier is not None and not (keep_overlap or stored.get("from_loaders"))
         if self._tests_all:
             self._roles = np.full_like(fresh, TEST)
-        elif self._earlier is not None and samples.drawn and not keep_overlap:
+        elif self._earlier is not None and self._restores and samples.drawn:
             self._roles = self._restore_roles(self._earlier, fresh)
         if "draw" in stored or "class_counts" in stored:
             self._roles = np.minimum(self._roles, self._check_unchanged(fresh))
@@ -164,6 +166,8 @@ class Division:
             roles[is_new] = TRAIN
         else:
             roles[is_new] = samples.draw(self._draw, np.flatnonzero(is_new))
+            if missing and is_new.any():
+                fate += " If the whole table is new, score all of it with `test_fraction=1`."
         roles = self._without_unwanted_sets(roles)
         if not is_unchanged or not np.array_equal(roles, fresh):
             self._say(
@@ -182,11 +186,11 @@ class Division:
                 samples.drawn,
             )
             return np.full_like(fresh, TRAIN)
-        if self._training:
+        if self._training or TEST not in samples.drawn:
             roles[is_new] = fresh if is_new.all() else samples.draw(self._draw, np.flatnonzero(is_new))
             fate = "They were divided afresh."
         else:
-            roles[is_new], fate = samples.drawn[-1], f"They are all in the {_SET_NAMES[samples.drawn[-1]]} set."
+            roles[is_new], self._tests_all, fate = TEST, True, "They are all in the test set."
         if not is_new.all():
             fate += f" The exceptions are {(~is_new).sum():,} whose unit it has seen, which stay on that unit's side."
         self._say(
@@ -264,8 +268,13 @@ class Division:
 
     def _outline(self) -> dict[str, Any]:
         """What decides the draw and is taken as public: the number of samples, and how they are grouped."""
-        data = self._samples.data
-        return {"size": len(data.train), "groups": data.group_names, "has_units": data.train.units is not None}
+        data, drawn = self._samples.data, self._samples.drawn
+        return {
+            "size": len(data.train),
+            "groups": data.group_names,
+            "units": data.train.units is not None,
+            "drawn": drawn,
+        }
 
     # The same sample on both sides
 
@@ -286,18 +295,20 @@ class Division:
             start = len(self._roles) + (len(samples.given.get(VAL, ())) if role == TEST else 0)
             rows = np.arange(start, start + len(split))
         else:
-            split, rows = samples.select(self._roles, role), np.flatnonzero(self._roles == role)
-        is_new_to_the_model = self._earlier is not None and (self._tests_all or not self._is_own_data(self._earlier))
-        if not len(split) or (samples.source.is_benchmark and not is_new_to_the_model):
+            # Where all is tested nothing is trained or tuned, so `validate` may have its usual share too.
+            is_shared = self._tests_all & (self._roles == TEST) & (self._fresh == VAL)
+            rows = np.flatnonzero((self._roles == role) | is_shared)
+            split = samples.data.train.select(torch.from_numpy(rows))
+        if not len(split) or (samples.source.is_benchmark and self._is_own_data()):
             return split
         units = None if samples.units is None else samples.units[rows]
-        is_drawn = role in samples.drawn and not self._tests_all and not (self._keep_overlap and self._earlier)
+        is_drawn = role in samples.drawn and not self._tests_all and (self._restores or self._earlier is None)
         return self._leave_out_seen(split, role, samples.fingerprints.select(rows), units, is_drawn=is_drawn)
 
-    def _is_own_data(self, earlier: SampleRecord) -> bool:
-        """Whether the model has been trained on no held-out sample of a benchmark, other than a copy in its data."""
-        samples = self._samples
-        return bool(earlier.divided == len(self._roles) and len(earlier.entries) == len(samples.labels))
+    def _is_own_data(self) -> bool:
+        """Whether the model, if there is one, was trained on this source as it is divided here."""
+        earlier, size = self._earlier, len(self._samples.labels)
+        return earlier is None or (self._restores and not self._tests_all and len(earlier.entries) == size)
 
     def _leave_out_seen(
         self, split: Split, role: int, samples: Fingerprints, units: np.ndarray | None, *, is_drawn: bool = False
@@ -306,14 +317,13 @@ class Division:
         if is_drawn and not record.identify:
             # A draw treats equal rows like any others, so they are on both sides only by chance.
             return split
+        is_seen, name = record.copies(samples, record.roles < role), _SET_NAMES[role]
         # Some protocols validate on the test set. That is the user's to choose, but not to overlook.
-        is_given_val = (record.roles == VAL) & (np.arange(len(record.entries)) >= record.divided)
-        is_seen = record.copies(samples, (record.roles < role) & ~is_given_val)
+        if role == TEST and (is_tuned := self._in_given_val(samples)).any():
+            is_seen &= ~is_tuned | record.copies(samples, record.roles == TRAIN)
+            self._say(f"{_some(split, is_tuned, name)} are validation samples too, so they are not held out.", [role])
         if units is not None:
             is_seen |= record.unit_roles(units) < role
-        name = _SET_NAMES[role]
-        if role == TEST and (is_tuned := record.copies(samples, is_given_val) & ~is_seen).any():
-            self._say(f"{_some(split, is_tuned, name)} are validation samples too, so they are not held out.", [role])
         if not is_seen.any():
             return split
         seen = f"{_some(split, is_seen, name)} are {'training' if role == VAL else 'training or validation'} samples"
@@ -323,6 +333,12 @@ class Division:
             return split
         self._say(f"{seen}, so they are not held out, and were left out. `keep_overlap=True` keeps them.", [role])
         return split.select(torch.from_numpy(np.flatnonzero(~is_seen)))
+
+    def _in_given_val(self, others: Fingerprints) -> np.ndarray:
+        size = len(self._samples.given.get(VAL, ()))
+        val = self._samples.fingerprints.select(slice(len(self._roles), len(self._roles) + size))
+        record = SampleRecord.of(val, np.zeros(size), np.full(size, VAL), divided=size)
+        return record.copies(others, np.ones(size, bool))
 
     def _say(self, note: str, roles: Sequence[int]) -> None:
         for role in roles if note else ():

@@ -66,7 +66,7 @@ def record_loaders(earlier: Mapping[str, Any] | None, train: Any, val: Any) -> d
     samples = Fingerprints.joined([part for part in (trained, _fingerprints(val)) if part is not None])
     roles = np.where(np.arange(len(samples)) < len(trained), TRAIN, VAL)
     record = SampleRecord.of(samples, np.zeros(len(samples)), roles, divided=len(trained))
-    return combined(earlier or {}, {"source": {"samples": record.to_dict()}})
+    return combined(earlier or {}, {"source": {"samples": record.to_dict(), "from_loaders": True}})
 
 
 def check_class_names(names: Sequence[str] | None, loaders: Any) -> list[str] | None:

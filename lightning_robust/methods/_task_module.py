@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lightning_robust._checks import whole_number
 from lightning_robust._lightning import attached_trainer, built_by_cli, loader_source, set_hyperparameters
 from lightning_robust._passes import forked_rng
+from lightning_robust._splits import combined
 from lightning_robust.batch import Batch, call_network, without_sample_index
 from lightning_robust.callbacks._attached import attach, detach
 from lightning_robust.callbacks._evaluation import current_evaluation, log_figures
@@ -34,7 +35,7 @@ from lightning_robust.methods._same_data import (
 from lightning_robust.models._adjusted import AdjustedLogits
 from lightning_robust.models._build import UnbuiltNetwork
 from lightning_robust.models._spec import NetworkSpec
-from lightning_robust.protocols import is_private, source_backed
+from lightning_robust.protocols import SourceBacked, is_private, source_backed
 from lightning_robust.tasks import Multiclass, Task
 from lightning_robust.tasks._names import as_task, check_suits
 
@@ -153,7 +154,7 @@ class TaskModule(LightningModule):
             # The network is tied to its classes and inputs, but a further fit counts its own data.
             own, self._counts_from = _without_counts(own), None
         known = {**self._meet_data(own, stage), **own}
-        if stage == "fit" and (data := source_backed(getattr(self.trainer, "datamodule", None))):
+        if stage == "fit" and (data := self._training_data()):
             self.record.source_state = {key: value for key, value in data.state_dict().items() if key != "split"}
         has_layers = not isinstance(self.model, UnbuiltNetwork)
         discover = Discovery(
@@ -176,10 +177,10 @@ class TaskModule(LightningModule):
     def on_train_start(self) -> None:
         self._counts_from = self._counts_from or "fit"
         trainer: Any = self.trainer
-        # Private training has put its own loader in the DataModule's place.
-        given = trainer.datamodule if is_private(self) else loader_source(trainer, "fit").instance
-        if (data := source_backed(given)) is not None:
-            self.record.split = data.record_split(private=is_private(self))
+        if (data := self._training_data()) is not None:
+            split, earlier = data.record_split(private=is_private(self)), self.record.split
+            # A DataModule whose loader was passed alone has not been told of earlier training.
+            self.record.split = split if data is source_backed(trainer.datamodule) else combined(split, earlier or {})
             return
         known = self.facts.known().get("class_names")
         names = check_class_names(check_class_names(known, trainer.train_dataloader), trainer.val_dataloaders)
@@ -227,6 +228,13 @@ class TaskModule(LightningModule):
         declared = declared_facts(datamodule, private=is_private(self))
         check_same_data(trained, DataFacts(declared).known(), stage)
         return declared
+
+    def _training_data(self) -> SourceBacked | None:
+        """The library's DataModule that this fit trains on. A Trainer keeps its last one when given dataloaders."""
+        trainer: Any = self.trainer
+        given = source_backed(loader_source(trainer, "fit").instance)
+        # Private training puts its own loader in the DataModule's place.
+        return given or (source_backed(trainer.datamodule) if is_private(self) else None)
 
     def _check_held_out(self, loaders: Any, split: Literal["val", "test"]) -> None:
         """For the user's own dataloaders, from which nothing can be left out."""
@@ -310,6 +318,9 @@ class TaskModule(LightningModule):
         attached = getattr(state_dict, "_metadata", {}).get("", {})
         if attached.get("facts") and not self.network_spec.is_built:
             self.restore(RunRecord.from_dict(attached))
+        elif attached.get("split") and strict:
+            # The split belongs to the weights, and its hashes to the encoders.
+            self.record.source_state, self.record.split = attached["source_state"], attached["split"]
         state = renamed_for(self, state_dict)
         if missing := self.missing_objects:
             # A training-only object that was not passed again leaves its default, and the default's state.

@@ -52,10 +52,13 @@ class FrozenFeatures(Source):
         self.source, self.model, self.device = source, model, device
         self.input_size = None if input_size is None else whole_number("input_size", input_size)
         self.preprocessing = one_of("preprocessing", preprocessing, ("published", "resize"))
-        self.is_benchmark = source.is_benchmark
         self._network: nn.Module | None = None
         self.cache_dir = cache_dir
         self._cache: FeatureCache | None = None
+
+    @property
+    def is_benchmark(self) -> bool:  # type: ignore[override]
+        return self.source.is_benchmark
 
     def download(self) -> None:
         self.source.download()
