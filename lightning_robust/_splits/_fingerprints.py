@@ -78,7 +78,7 @@ def file_fingerprints(paths: Sequence[str | os.PathLike]) -> Fingerprints:
     # On network storage nearly all the time goes into waiting.
     with ThreadPoolExecutor() as pool:
         digests = b"".join(pool.map(lambda chunk: b"".join(map(_file_digest, chunk)), chunks))
-    places = text_hashes(map(os.path.abspath, paths))
+    places = text_hashes(os.path.abspath(path) for path in paths)  # noqa: PTH100
     return Fingerprints(np.frombuffer(digests, "<u8"), True, places[:, None])
 
 

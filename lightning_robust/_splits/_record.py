@@ -99,6 +99,11 @@ class SampleRecord:
         packed = zlib.compress((labels[:count] % 256).astype(np.uint8).tobytes())
         return len(samples) == count or is_same.any() or len(packed) >= _IRREGULAR_BYTES + count // 100
 
+    def is_unrelated_to(self, samples: Fingerprints, places: np.ndarray) -> bool:
+        """Whether the few of these that were found equal an entry by chance."""
+        are_few = (places >= 0).sum() < min(len(samples), len(self.entries)) / 2
+        return bool(are_few and not self.is_categorical and not self.copies(samples, self.roles < NEW).any())
+
     def has_traces_in(self, samples: Fingerprints) -> bool:
         """Whether these are, in good part, edited versions of the training samples."""
         return len(self.traces) > 0 and np.isin(self.traces, samples.traces).mean() > 0.1

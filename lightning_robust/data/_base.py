@@ -159,6 +159,8 @@ class SourceDataModule(LightningDataModule):
         """
         if split is not None and split == self._recorded:
             return
+        # Once data is divided for training on, it must not all be tested afterwards.
+        training = training or (self._trains and split == self._kept)
         has_changed = split != self._kept or (split is not None and training != self._trains)
         self._kept, self._trains, self._recorded = split, training, None
         if has_changed:
@@ -270,7 +272,9 @@ class SourceDataModule(LightningDataModule):
         if split is None or self.trainer is None:
             return state
         lists_samples = any("samples" in part for part in split.values())
-        return state if lists_samples and is_private(self.trainer.lightning_module) else {**state, "split": split}
+        uses_opacus = any(type(optimizer).__module__.startswith("opacus.") for optimizer in self.trainer.optimizers)
+        is_secret = uses_opacus or is_private(self.trainer.lightning_module)
+        return state if lists_samples and is_secret else {**state, "split": split}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict.get("format_version") not in range(1, _FORMAT_VERSION + 1):

@@ -103,6 +103,7 @@ class Division:
         self._stored = stored = stored or {}
         self._earlier = SampleRecord.from_dict(stored["samples"]) if "samples" in stored else None
         self._doubt: str = stored.get("doubt", "")
+        self._refuses = False
         self._tests_all = draw.test_fraction == 1 and TEST in samples.drawn
         self._draw = self._choose_draw(replace(draw, test_fraction=0) if self._tests_all else draw)
 
@@ -132,7 +133,7 @@ class Division:
         doubt = {"doubt": self._doubt} if self._doubt else {}
         if not private:
             return {"samples": self._after_training.to_dict(), **doubt}
-        is_lost = bool(self._doubt) or not self._is_fresh
+        is_lost = self._refuses or bool(self._doubt) or not self._is_fresh
         checkable = self._samples.source.was_fitted_on(self.train) is True
         return {"draw": asdict(self._draw), "outline": None if is_lost else self._outline(), "encoders": checkable}
 
@@ -150,7 +151,7 @@ class Division:
         is_unchanged = size == earlier.divided and np.array_equal(places[:size], np.arange(size))
         if not is_unchanged and earlier.is_edited_in_place(own, labels, places):
             places[places < earlier.divided], places[: earlier.divided] = -1, np.arange(earlier.divided)
-        elif not is_unchanged and not earlier.is_categorical and not earlier.copies(own, earlier.roles < NEW).any():
+        elif not is_unchanged and earlier.is_unrelated_to(own, places[:size]):
             places[:size] = -1
         roles = self._by_unit(earlier.roles_at(places[:size]))
         is_new, missing = roles == NEW, int((np.delete(earlier.roles, places[places >= 0]) < TEST).sum())
@@ -252,7 +253,7 @@ class Division:
                 f"as it was, or give a `test_source`. {_SCORE_ALL}",
                 samples.drawn,
             )
-            return np.full_like(fresh, TRAIN)
+            self._refuses = True
         elif has_changed and samples.drawn:
             self._doubt = (
                 f"{owner}, and the data or its settings have changed since it was trained. The held-out sets were "
@@ -296,8 +297,8 @@ class Division:
             rows = np.arange(start, start + len(split))
         else:
             # Where all is tested nothing is trained or tuned, so `validate` may have its usual share too.
-            is_shared = self._tests_all & (self._roles == TEST) & (self._fresh == VAL)
-            rows = np.flatnonzero((self._roles == role) | is_shared)
+            is_shared = (self._tests_all and not self._training) & (self._roles == TEST) & (self._fresh == VAL)
+            rows = np.flatnonzero(((self._roles == role) | is_shared) & (not self._refuses))
             split = samples.data.train.select(torch.from_numpy(rows))
         if not len(split) or (samples.source.is_benchmark and self._is_own_data()):
             return split

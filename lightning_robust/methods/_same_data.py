@@ -110,6 +110,17 @@ def check_same_data(trained: Mapping[str, Any], declared: Mapping[str, Any], sta
         )
 
 
+def check_class_order(ours: Sequence[str], theirs: Sequence[str], owner: str) -> None:
+    """Refuse a class that has one label in `ours` and another in the data. Other names may be mere captions."""
+    labels = {_spelling(name): label for label, name in enumerate(theirs) if name != str(label)}
+    for label, name in enumerate(ours):
+        if label < len(theirs) and _spelling(theirs[label]) != _spelling(name) and _spelling(name) in labels:
+            raise ValueError(
+                f"{name!r} is class {label} in {owner} and class {labels[_spelling(name)]} in the data, so labels "
+                "would not mean the same. Put the classes in one order."
+            )
+
+
 def same_classes(first: Sequence[str], second: Sequence[str]) -> bool:
     """Whether each label has one name in both, apart from letter case and the like."""
     return list(map(_spelling, first)) == list(map(_spelling, second))

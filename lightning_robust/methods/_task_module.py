@@ -154,7 +154,7 @@ class TaskModule(LightningModule):
             # The network is tied to its classes and inputs, but a further fit counts its own data.
             own, self._counts_from = _without_counts(own), None
         known = {**self._meet_data(own, stage), **own}
-        if stage == "fit" and (data := self._training_data()):
+        if stage == "fit" and (data := self._source_datamodule()):
             self.record.source_state = {key: value for key, value in data.state_dict().items() if key != "split"}
         has_layers = not isinstance(self.model, UnbuiltNetwork)
         discover = Discovery(
@@ -177,7 +177,7 @@ class TaskModule(LightningModule):
     def on_train_start(self) -> None:
         self._counts_from = self._counts_from or "fit"
         trainer: Any = self.trainer
-        if (data := self._training_data()) is not None:
+        if (data := self._source_datamodule()) is not None:
             split, earlier = data.record_split(private=is_private(self)), self.record.split
             # A DataModule whose loader was passed alone has not been told of earlier training.
             self.record.split = split if data is source_backed(trainer.datamodule) else combined(split, earlier or {})
@@ -229,7 +229,7 @@ class TaskModule(LightningModule):
         check_same_data(trained, DataFacts(declared).known(), stage)
         return declared
 
-    def _training_data(self) -> SourceBacked | None:
+    def _source_datamodule(self) -> SourceBacked | None:
         """The library's DataModule that this fit trains on. A Trainer keeps its last one when given dataloaders."""
         trainer: Any = self.trainer
         given = source_backed(loader_source(trainer, "fit").instance)

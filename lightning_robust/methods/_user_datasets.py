@@ -15,14 +15,13 @@ from lightning_robust._splits import (
     Fingerprinted,
     Fingerprints,
     file_fingerprints,
-    text_hashes,
     value_fingerprints,
 )
 from lightning_robust.evaluation import LoaderView
 
 _PLAIN_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, data.SubsetRandomSampler)
 # A dataset that shows nothing of its samples is recognised as the same object, for as long as it lives.
-_TOKENS: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+_TOKENS: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 def loader_fingerprints(loader: Any) -> Fingerprints | None:
@@ -58,17 +57,23 @@ def _fingerprints(dataset: Any, rows: Tensor) -> Fingerprints | None:
     if isinstance(stored, Tensor) and len(stored) == len(dataset):
         return value_fingerprints(lambda chosen: stored.index_select(0, chosen.to(stored.device)), rows)
     if isinstance(stored, np.ndarray) and stored.dtype.kind in "biuf" and len(stored) == len(dataset):
-        return value_fingerprints(lambda chosen: stored[chosen.numpy()], rows)
-    listed = getattr(dataset, "samples", None)
-    is_list = isinstance(listed, list) and len(listed) == len(dataset) and isinstance(listed[0], tuple)
-    if is_list and isinstance(listed[0][0], str | os.PathLike):  # type: ignore[index]
-        return file_fingerprints([listed[row][0] for row in rows.tolist()])  # type: ignore[index]
+        return value_fingerprints(lambda chosen: stored[chosen.numpy()].astype(stored.dtype.newbyteorder("=")), rows)
+    if _lists_files(dataset):
+        return file_fingerprints([dataset.samples[row][0] for row in rows.tolist()])
     try:
-        token = _TOKENS.setdefault(dataset, secrets.token_hex())
+        token = _TOKENS.setdefault(dataset, secrets.randbits(62))
     except TypeError:
         return None
-    keys = text_hashes(f"{token}{row}" for row in rows.tolist())
+    keys = value_fingerprints(lambda chosen: chosen + token, rows).keys
     return Fingerprints(keys, True, np.empty((len(keys), 0), np.uint64))
+
+
+def _lists_files(dataset: Any) -> bool:
+    """Whether it has `samples` of (path, label), as torchvision's folders do."""
+    listed = getattr(dataset, "samples", None)
+    if not isinstance(listed, list) or len(listed) != len(dataset) or not isinstance(listed[0], tuple):
+        return False
+    return isinstance(listed[0][0], str | os.PathLike) and os.path.isfile(listed[0][0])  # noqa: PTH113
 
 
 def _classes(dataset: Any) -> list[dict[int, str]]:

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from lightning_robust._labels import unwrap_logits
 from lightning_robust._lightning import attached_trainer
 from lightning_robust.batch import Batch
+from lightning_robust.checkpoint import RunRecord
 from lightning_robust.evaluation import Predictor
 from lightning_robust.methods import RobustModule
 from lightning_robust.methods._same_data import restore_data
 from lightning_robust.models._build import UnbuiltNetwork
-from lightning_robust.protocols import is_private
+from lightning_robust.protocols import is_private, source_backed
 
 
 class Subject(Predictor):
@@ -82,6 +83,21 @@ class Subject(Predictor):
         self.has_one_output = logits.shape[1] == 1
         return torch.cat([torch.zeros_like(logits), logits], 1) if self.has_one_output else logits
 
+    @property
+    def records(self) -> list[RunRecord]:
+        """What is known of its training data: from the first method in it, else from its Trainer's DataModule."""
+        if records := [part.record for part in self.module.modules() if isinstance(part, RobustModule)]:
+            return records[:1]
+        data = source_backed(getattr(attached_trainer(self.module), "datamodule", None))
+        state = {} if data is None else data.state_dict()
+        return [RunRecord(source_state=state, split=state["split"])] if "split" in state else []
+
+    @property
+    def configured_classes(self) -> list[str]:
+        """The names in a Hugging Face model's config."""
+        names = getattr(getattr(self.network, "config", None), "id2label", None)
+        return [str(name) for _, name in sorted(names.items())] if isinstance(names, dict) else []
+
     def privacy(self) -> dict[str, Any]:
         if not hasattr(type(self.module), "privacy_statement"):
             return {"skipped": "The model carries no privacy statement: it was not trained privately (DPSGD)."}
@@ -90,4 +106,4 @@ class Subject(Predictor):
 
 def restore_encoders(subjects: Sequence[Subject], datamodule: Any, *, training: bool = False) -> None:
     """Have `datamodule` encode and divide its data as in training, rather than afresh."""
-    restore_data([subject.module.record for subject in subjects if subject.is_method], datamodule, training=training)
+    restore_data([record for subject in subjects for record in subject.records], datamodule, training=training)

@@ -10,9 +10,11 @@ import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import LightningModule
+from opacus.optimizers import DPOptimizer
 from torch import nn
 
 from lightning_robust import DPSGD, ERM, audit
+from lightning_robust.cli import main
 from lightning_robust.data import LongTailedDataModule, ShiftedDataModule, SourceDataModule
 from lightning_robust.data.sources import ImageFolder, Table
 from lightning_robust.reports import export
@@ -97,6 +99,17 @@ def test_unchanged_data_is_divided_as_in_training_without_a_word(categorical):
     after = SourceDataModule(source(rows(categorical=categorical), "moved.csv", group="site"))
     assert score(after) == ""
     assert after.test_set.sample_names() == before.test_set.sample_names() and len(after.test_set) == 60
+
+
+@pytest.mark.parametrize(("count", "categorical"), [(12, False), (300, True)])
+def test_rows_that_could_be_equal_by_chance_keep_their_side_too(count, categorical):
+    def contents(split):
+        return sorted((*inputs.tolist(), int(target)) for inputs, target in map(split.__getitem__, range(len(split))))
+
+    table = rows(count, categorical=categorical)
+    fit(before := SourceDataModule(source(table)))
+    score(after := SourceDataModule(source(pd.concat([table, rows(1, start=900, categorical=categorical)])[::-1])))
+    assert contents(after.test_set) == contents(before.test_set)
 
 
 def test_random_labels_audit_at_chance_and_the_page_says_why():
@@ -190,6 +203,9 @@ class Plain(LightningModule):
         super().__init__()
         self.layer = nn.Linear(8, 2)
 
+    def forward(self, inputs):
+        return self.layer(inputs)
+
     def training_step(self, batch):
         return self.layer(batch[0]).sum()
 
@@ -210,6 +226,25 @@ def test_the_split_travels_with_the_weights(route):
     module = {"any LightningModule": Plain, "from_module": lambda: ERM.from_module(module)}.get(route, lambda: module)()
     score(after := SourceDataModule(source(rows()[::-1])), "a.ckpt" if "any" in route else None, module)
     assert ids(after.test_set) == ids(before.test_set)
+
+
+@pytest.mark.parametrize("kind", ["any LightningModule", "a wrapped method"])
+def test_an_audit_finds_the_split_of_other_modules(kind):
+    before = SourceDataModule(source(rows()))
+    model = fit(before, Plain()) if "any" in kind else nn.Sequential(fit(before))
+    audit(model, after := SourceDataModule(source(rows()[::-1])), "a", checks=["classes"], verbose=False)
+    assert ids(after.test_set) == ids(before.test_set)
+
+
+@pytest.mark.slow
+def test_the_command_line_keeps_the_split():
+    before = ready(SourceDataModule(source(rows())))
+    table = {"class_path": "Table", "init_args": {"path": "t.csv", "target": "y", "name": "id", "features": FEATURES}}
+    options = ["--data=SourceDataModule", f"--data.source={json.dumps(table)}", "--trainer.max_steps=1"]
+    assert main(["fit", "--model=ERM", *options, "--trainer.accelerator=cpu"]) == 0
+    source(rows().sort_values("f0"))
+    assert main(["predict", f"--ckpt_path={next(Path().rglob('*.ckpt'))}", "--trainer.accelerator=cpu"]) == 0
+    assert set(pd.read_csv("predictions.csv").iloc[:, 0]) == ids(before.test_set)
 
 
 def test_two_models_are_compared_on_what_neither_has_seen():
@@ -341,6 +376,28 @@ def test_a_private_model_is_right_or_refuses(change):
     else:
         with pytest.raises(ValueError, match="data has changed"):
             score(after, module=private())
+
+
+def test_a_private_model_that_went_on_with_changed_data_has_no_held_out_set():
+    module, changed = fit(SourceDataModule(source(rows())), private()), rows()[1:]
+    with pytest.warns(UserWarning, match="nothing can be held out"):
+        fit(SourceDataModule(source(changed)), module)
+    with pytest.raises(ValueError, match="no test samples"):
+        score(SourceDataModule(source(changed)), module=private())
+
+
+def test_a_module_that_trains_with_opacus_saves_no_hashes():
+    class WithOpacus(Plain):
+        def training_step(self, batch):
+            pass
+
+        def configure_optimizers(self):
+            self.automatic_optimization = False
+            plain = super().configure_optimizers()
+            return DPOptimizer(plain, noise_multiplier=1, max_grad_norm=1, expected_batch_size=64)
+
+    fit(SourceDataModule(source(rows())), WithOpacus(), max_steps=-1)
+    assert "split" not in torch.load("a.ckpt")["SourceDataModule"]
 
 
 def test_a_private_model_says_what_it_cannot_check():

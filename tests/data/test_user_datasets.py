@@ -1,6 +1,7 @@
 """The user's own datasets: their class names, and the same samples on both sides."""
 
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -73,6 +74,17 @@ def test_which_names_agree(ours, theirs, agree):
     else:
         with pytest.raises(ValueError, match="means"):
             check_class_names(ours, DataLoader(dataset))
+
+
+def test_an_audit_refuses_names_in_another_order():
+    network, loader = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 3)), DataLoader(folder("p"), 8)
+    options = {"checks": ["classes"], "verbose": False}
+    audit(network, loader, "a", class_names=["Katze", "Hund", "Fuchs"], **options)
+    with pytest.raises(ValueError, match="'dog' is class 0 in `class_names` and class 1"):
+        audit(network, loader, "a", class_names=["dog", "cat", "fox"], **options)
+    network.config = SimpleNamespace(id2label={0: "cat", 1: "Fox", 2: "dog"})
+    with pytest.raises(ValueError, match="'Fox' is class 1 in the model's config and class 2"):
+        audit(network, loader, "a", **options)
 
 
 class Opaque(Dataset):

@@ -43,7 +43,7 @@ class HeldOut:
         self.split, self._subject, self._settings = split, subjects[0], settings
         self._labels: Labels | None = None
         self._changes_rows = False
-        self._records = [subject.module.record for subject in subjects if subject.is_method]
+        self._records = [record for subject in subjects for record in subject.records]
         self._names_groups, self._drops_groups = names_groups, False
         # By its methods rather than its class, so that a `pytorch_lightning` DataModule will do too.
         self.datamodule = data if hasattr(data, "test_dataloader") else None

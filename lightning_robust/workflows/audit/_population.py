@@ -11,7 +11,7 @@ import torch
 from lightning_robust._checks import indices_in_range
 from lightning_robust.facts import DataFacts
 from lightning_robust.methods._discovery import declared_facts
-from lightning_robust.methods._same_data import check_class_names, same_classes
+from lightning_robust.methods._same_data import check_class_names, check_class_order, same_classes
 from lightning_robust.metrics._long_tail import shot_masks
 from lightning_robust.workflows._subject import Subject
 from lightning_robust.workflows.audit._held_out import HeldOut
@@ -109,6 +109,8 @@ def read_population(subjects: Sequence[Subject], data: HeldOut, given: Mapping[s
                 f"{subject.title} was trained on the classes {subject.facts['class_names'][:12]}, but is audited on "
                 f"{names[:12]}, so labels would not mean the same. Use data with the same classes in the same order."
             )
+        check_class_order(subject.configured_classes, names or given.get("class_names", ()), "the model's config")
+    check_class_order(given.get("class_names", ()), names or (), "`class_names`")
     counts = given.get("class_counts")
     if counts is not None and not all(isinstance(count, int) and count >= 0 for count in counts):
         raise ValueError("`class_counts` must be whole numbers of at least 0, one per class.")
