@@ -7,20 +7,19 @@ from typing import Any
 from torch import Tensor
 
 from lightning_robust._lightning import attached_trainer
-from lightning_robust._passes import frozen_statistics
 from lightning_robust.methods._overrides import STEP_CALLS
-from lightning_robust.methods._random_streams import random_rewinder
+from lightning_robust.methods._replay import replayable
 from lightning_robust.protocols import is_private
 
 
-def run_own_step(module: Any, step: Callable[[], Any]) -> Any:
+def run_own_step(module: Any, step: partial) -> Any:
     """Call a subclass's `training_step`, and train on the loss that it returns if it has taken no step itself."""
     if (trainer := attached_trainer(module)) is None or not trainer.training or module.automatic_optimization:
         return step()
     module._reached.difference_update(STEP_CALLS)
-    rewind, steps_before = random_rewinder(module.device), module.global_step
+    replay, steps_before = replayable(module, *step.args[1:], **step.keywords), module.global_step
     output = step()
-    loss = _loss_in(output)
+    loss = loss_in(output)
     is_manual = "manual_backward" in module._reached or module.global_step != steps_before
     if "training_step" in module._reached or (loss is None and not is_manual and not module._has_own_loss):
         return output
@@ -33,14 +32,7 @@ def run_own_step(module: Any, step: Callable[[], Any]) -> Any:
         return output
 
     def repeat() -> Tensor:
-        rewind()
-        # `log_dict` goes through `log`, which the first pass has called already.
-        vars(module)["log"] = lambda *_, **__: None
-        try:
-            with frozen_statistics(module):
-                return _loss_in(step())
-        finally:
-            del vars(module)["log"]
+        return loss_in(replay(partial(step.func, module)))
 
     module._has_own_loss, descended = True, loss
     if loss is not None and "objective" not in module._reached:
@@ -68,7 +60,7 @@ def run_own_optimizers(module: Any, configure: Callable[[], Any]) -> Any:
     return configured
 
 
-def _loss_in(output: Any) -> Any:
+def loss_in(output: Any) -> Any:
     """The loss to descend in what a `training_step` returned, or None."""
     loss = output.get("loss") if isinstance(output, Mapping) else output
     return loss if isinstance(loss, Tensor) and loss.requires_grad else None

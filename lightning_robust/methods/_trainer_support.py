@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import (
     WeightAveraging,
 )
 from lightning.pytorch.plugins import TorchCheckpointIO, TorchSyncBatchNorm
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -31,6 +32,14 @@ def support_stock_callbacks(trainer: Any, network: nn.Module) -> None:
         attach(trainer, [_SaveOnTime()])
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+
+
+def check_whole_weights(trainer: Trainer, method: str) -> None:
+    if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
+        raise ValueError(
+            f"{method} does not support {type(trainer.strategy).__name__}: its steps need "
+            "whole weights and gradients on every rank. Use strategy='ddp'."
+        )
 
 
 def overrides_training_step(network: nn.Module) -> bool:

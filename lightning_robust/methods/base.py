@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW, Optimizer
@@ -31,7 +30,12 @@ from lightning_robust.methods._prepared_state import prepare_for_state
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
 from lightning_robust.methods._task_module import TaskModule
 from lightning_robust.methods._thawing import add_thawed, average_gradients
-from lightning_robust.methods._trainer_support import overrides_training_step, support_stock_callbacks
+from lightning_robust.methods._trainer_support import (
+    check_whole_weights,
+    overrides_training_step,
+    support_stock_callbacks,
+)
+from lightning_robust.methods._wrap import refusal
 from lightning_robust.models._spec import NetworkSpec
 from lightning_robust.penalties import Penalty, Step
 from lightning_robust.schedules import ProgressSchedule
@@ -118,6 +122,11 @@ class RobustModule(TaskModule):
         super().__init_subclass__(**kwargs)
         watch_overrides(cls, training_step=run_own_step, configure_optimizers=run_own_optimizers)
 
+    @classmethod
+    def wrap(cls, *args: Any, **kwargs: Any) -> Any:
+        """Apply the method inside your own LightningModule. `SAM` and `ERM` can; the others name a piece to use."""
+        raise refusal(cls)
+
     # What a method writes or calls
 
     def training_loss(self, batch: Batch) -> Tensor:
@@ -195,11 +204,7 @@ class RobustModule(TaskModule):
 
     def setup(self, stage: str) -> None:
         self.automatic_optimization = False
-        if isinstance(self.trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
-            raise ValueError(
-                f"{type(self).__name__} does not support {type(self.trainer.strategy).__name__}: its steps need "
-                "whole weights and gradients on every rank. Use strategy='ddp'."
-            )
+        check_whole_weights(self.trainer, type(self).__name__)
         if stage == "fit":
             if self.missing_objects:
                 raise ValueError(pass_again_message(self.missing_objects))
@@ -207,8 +212,8 @@ class RobustModule(TaskModule):
                 name, method = type(self.model).__name__, type(self).__name__
                 warnings.warn(
                     f"{method} uses {name} as a network: it trains `forward` on `criterion`, and calls neither its "
-                    f"`training_step` nor its other hooks. To train on that step, derive {name} from ERM or SAM in "
-                    "place of LightningModule. To silence this, pass the network inside it.",
+                    f"`training_step` nor its other hooks. To train on that step, use `SAM.wrap(module)`, or derive "
+                    f"{name} from ERM or SAM in place of LightningModule. To silence this, pass the network inside it.",
                     stacklevel=1,
                 )
             # A callback may have had the module set up early.

@@ -1,14 +1,18 @@
 """Sharpness-aware minimisation (Foret et al., 2021)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from lightning_robust._checks import number
 from lightning_robust.batch import Batch
+from lightning_robust.methods._wrap import SharpnessAwareStep, refusal, unwrapped
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.sharpness import perturb
+
+M = TypeVar("M", bound=LightningModule)
 
 
 class SAM(RobustModule):
@@ -22,6 +26,23 @@ class SAM(RobustModule):
     def __init__(self, model: str | nn.Module = "auto", *, rho: float = 0.05, **kwargs: Any) -> None:
         super().__init__(model, **kwargs)
         self.rho = number("rho", rho, at_least=0)
+
+    @classmethod
+    def wrap(cls, module: M, *, rho: float = 0.05) -> M:
+        """Make your own LightningModule train with SAM, and return it: the same object, of the same class.
+
+        Its `training_step` runs again at the perturbed weights, where it logs nothing and leaves the module's
+        state alone. All else is the module's own, and its checkpoints hold nothing of this library.
+
+        Args:
+            module: Its `training_step` returns a loss, or a dict with one, under automatic optimization.
+            rho: The radius ρ of the ball, over the weights that the optimizer holds.
+        """
+        if cls is not SAM:
+            raise refusal(cls)
+        step = SharpnessAwareStep(module, number("rho", rho, at_least=0))
+        unwrapped(module).training_step = step
+        return module
 
     def training_loss(self, batch: Batch) -> Tensor:
         ascent = self.objective(self.model, batch, update=False)

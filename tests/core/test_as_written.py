@@ -294,7 +294,7 @@ def test_a_wrapped_modules_step_is_not_dropped_in_silence():
         def forward(self, inputs):
             return self.model(inputs)
 
-    with pytest.warns(UserWarning, match=r"neither its `training_step`.*derive Mine from ERM or SAM"):
+    with pytest.warns(UserWarning, match=r"neither its `training_step`.*SAM.wrap.*derive Mine from ERM or SAM"):
         quiet_trainer().fit(SAM(Mine(network())), loader(16))
 
 
