@@ -28,20 +28,25 @@ def replayable(module: Any, *args: Any, **kwargs: Any) -> Callable[[Callable[...
     args, kwargs = apply_to_collection((args, kwargs), Tensor, Tensor.clone, allow_frozen=True)
     earlier = []
     for layer in module.modules():
-        attributes = {name: value for name, value in vars(layer).items() if name not in _TORCHS_OWN}
-        earlier.append((vars(layer), _copied(attributes, memo)))
+        own = {name: value for name, value in vars(layer).items() if name not in _TORCHS_OWN}
+        earlier.append((vars(layer), vars(layer) | _copied(own, memo)))
         earlier.append((layer._buffers, _copied(dict(layer._buffers.items()), memo)))
 
     def replay(step: Callable[..., Any]) -> Any:
         with ExitStack() as undo:
+
+            def substitute(slots: Any, values: dict[str, Any]) -> None:
+                undo.callback(_fill, slots, dict(slots.items()))
+                _fill(slots, values)
+
             undo.callback(random_rewinder(module.device))
             rewind()
             for slots, values in earlier:
-                _substitute(slots, values, undo)
+                substitute(slots, values)
             # `log_dict` goes through `log`.
-            _substitute(vars(module), {"log": _ignore, "print": _ignore}, undo)
+            substitute(vars(module), vars(module) | {"log": _ignore, "print": _ignore})
             for logger in module.loggers:
-                _substitute(vars(logger), {"log_metrics": _ignore}, undo)
+                substitute(vars(logger), vars(logger) | {"log_metrics": _ignore})
             return step(*args, **kwargs)
 
     return replay
@@ -65,16 +70,10 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
     return copy.copy(value) if isinstance(value, list | set | deque | np.ndarray) else value
 
 
-def _substitute(slots: Any, values: dict[str, Any], undo: ExitStack) -> None:
-    present = dict(slots.items())
-
-    def restore() -> None:
-        for name in dict(slots.items()).keys() - present.keys():
-            del slots[name]
-        for name, value in present.items():
-            slots[name] = value
-
-    undo.callback(restore)
+def _fill(slots: Any, values: dict[str, Any]) -> None:
+    # Item by item, which is all that the buffers of a scripted layer allow.
+    for name in set(slots.keys()) - values.keys():
+        del slots[name]
     for name, value in values.items():
         slots[name] = value
 

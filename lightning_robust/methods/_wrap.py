@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_robust.methods._own_step import loss_in
@@ -68,6 +69,10 @@ class SharpnessAwareStep:
         return inspect.unwrap(type(self.module).training_step)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # torch.compile(module) cannot trace the replay. The module's `forward` stays compiled.
+        return torch.compiler.disable(self._run)(*args, **kwargs)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
         module = self.module
         step, trainer = type(module).training_step.__get__(module), module.trainer
         # A `validation_step` may borrow the training step.

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torchmetrics import SumMetric
 
-from lightning_robust import ERM, SAM, audit, methods
+from lightning_robust import ERM, SAM, audit, methods, repair
 from lightning_robust.reports import export
 from tests.support import SHAPE, blobs, flat_weights, loader, network, quiet_trainer, run_on_ranks
 
@@ -220,21 +220,30 @@ def test_a_copy_trains_its_own_weights(duplicate):
     assert_close(module.state_dict(), Mine().state_dict())
 
 
+@pytest.mark.slow
+def test_a_wrapped_module_compiles():
+    module = SAM.wrap(Mine(), rho=RHO)
+    fitted(torch.compile(module, backend="eager"))
+    assert_close(module.state_dict(), expected(Mine()).state_dict())
+
+
 def test_the_last_wrap_holds():
     assert_close(fitted(SAM.wrap(SAM.wrap(Mine()), rho=RHO)).state_dict(), expected(Mine()).state_dict())
     assert_close(fitted(ERM.wrap(SAM.wrap(Mine()))).state_dict(), fitted(Mine()).state_dict())
 
 
 @pytest.mark.slow
-def test_audit_and_export_take_a_wrapped_module():
+def test_audit_repair_and_export_take_a_wrapped_module():
     module = fitted(SAM.wrap(Mine()))
     plain = Mine()
     plain.load_state_dict(module.state_dict())
-    reports = [audit(model, loader(seed=1), checks=["classes"]).to_dict() for model in (module, plain)]
-    assert reports[0]["classes"] == reports[1]["classes"]
-    export(module, "mine.pt2", input_shape=SHAPE)
-    inputs = blobs().tensors[0]
-    assert_close(torch.export.load("mine.pt2").module()(inputs), plain.eval()(inputs))
+    reports = [audit(model, loader(seed=1), checks=["classes"], verbose=False) for model in (module, plain)]
+    assert reports[0].summary == reports[1].summary
+    data, inputs = {"val": loader(seed=2), "test": loader(seed=1)}, blobs().tensors[0]
+    options = {"objective": "worst_class_accuracy", "corruptions": [], "verbose": False}
+    assert_close(*(repair(model, data, **options).model.eval()(inputs) for model in (module, plain)))
+    files = export(module, input_shape=SHAPE, onnx=False)
+    assert_close(torch.export.load(files["model.pt2"]).module()(inputs), plain.eval()(inputs))
 
 
 def test_what_cannot_be_wrapped_is_refused():
