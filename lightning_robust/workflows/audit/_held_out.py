@@ -46,7 +46,7 @@ class HeldOut:
         self._records = [record for subject in subjects for record in subject.records]
         self._names_groups, self._drops_groups = names_groups, False
         # By its methods rather than its class, so that a `pytorch_lightning` DataModule will do too.
-        self.datamodule = data if hasattr(data, "test_dataloader") else None
+        self.datamodule: Any = data if hasattr(data, "test_dataloader") else None
         self._hooks = {name: self._find_hook(name, subjects) for name in _HOOKS}
         loader, *others = named_loaders(data if self.datamodule is None else self._set_up()).values()
         loader = DataLoader(loader, 64) if isinstance(loader, Dataset) else loader
@@ -179,7 +179,7 @@ class HeldOut:
         return move_data_to_device(raw, self._subject.device)
 
     def _set_up(self) -> Any:
-        datamodule: Any = self.datamodule
+        datamodule = self.datamodule
         if not overrides(datamodule, f"{self.split}_dataloader"):
             other = "val" if self.split == "test" else "test"
             raise ValueError(
