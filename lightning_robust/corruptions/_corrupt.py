@@ -1,7 +1,7 @@
-"""From a name and a severity to corrupted images."""
+"""From a name and a severity to corrupted images, text or audio."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -9,8 +9,10 @@ from torch import Tensor
 
 from lightning_robust._checks import one_of, whole_number
 from lightning_robust.corruptions import _blur, _digital, _jpeg, _noise, _weather
+from lightning_robust.corruptions._audio import DECIBELS, corrupt_audio
 from lightning_robust.corruptions._draws import Draws
 from lightning_robust.corruptions._severities import TABLES
+from lightning_robust.corruptions._text import SHARES, corrupt_text
 
 Preset = Literal["auto", "imagenet", "cifar"]
 PRESETS = ("auto", *TABLES)
@@ -47,23 +49,28 @@ _FUNCTIONS = {function.__name__: function for function in _ALL}
 
 #: The benchmark's 15 test corruptions, then the 4 that it sets aside for validation.
 CORRUPTIONS = tuple(_FUNCTIONS)
+#: Those of strings, and of waveforms.
+TEXT_CORRUPTIONS, AUDIO_CORRUPTIONS = tuple(SHARES), tuple(DECIBELS)
+BY_MODALITY = {"image": CORRUPTIONS, "text": TEXT_CORRUPTIONS, "audio": AUDIO_CORRUPTIONS}
+_MODALITIES = {name: modality for modality, names in BY_MODALITY.items() for name in names}
 
 
 @torch.no_grad()
 def corrupt(
-    images: Tensor,
+    images: Any,
     name: str,
     severity: int,
     *,
     preset: Preset = "auto",
     seed: int | None = None,
     indices: Tensor | Sequence[int] | None = None,
-) -> Tensor:
+) -> Any:
     """Return corrupted copies of `images`, with the same shape, dtype and device.
 
     Args:
         images: ``(B, C, H, W)`` or ``(C, H, W)``, grey or RGB; uint8, or floats in [0, 1] before normalisation.
-        name: One of `CORRUPTIONS`.
+            Or a string or a list of them; or float waveforms ``(B, samples)`` or ``(samples,)``.
+        name: One of `CORRUPTIONS`, `TEXT_CORRUPTIONS` or `AUDIO_CORRUPTIONS`.
         severity: From 1 to 5.
         preset: The table of severities. ``auto`` is ``cifar`` if the shorter side is at most 64, else ``imagenet``.
         seed: With `indices`, all that a sample's randomness depends on. By default drawn from torch's generator.
@@ -73,15 +80,29 @@ def corrupt(
     >>> noisy = corrupt(images, "gaussian_noise", 3, seed=0)
     >>> torch.equal(noisy[2], corrupt(images[2], "gaussian_noise", 3, seed=0, indices=[2]))
     True
+    >>> corrupt("Where is my card?", "letter_case", 5, seed=0).lower()
+    'where is my card?'
     """
-    function = _FUNCTIONS[one_of("name", name, CORRUPTIONS)]
+    modality = modality_of(one_of("name", name, tuple(_MODALITIES)))
     severity = whole_number("severity", severity, at_most=5)
-    check_images(images)
+    check_inputs(images, modality)
+    seed = int(torch.randint(2**62, ())) if seed is None else whole_number("seed", seed, at_least=0)
+    if modality == "text":
+        texts = [images] if isinstance(images, str) else images
+        numbered = zip(texts, _identities(indices, len(texts)).tolist(), strict=True)
+        texts = [corrupt_text(text, name, severity, seed, index) for text, index in numbered]
+        return texts[0] if isinstance(images, str) else texts
+    if modality == "audio":
+        waves = torch.atleast_2d(images).float()
+        draws = Draws(seed, name, _identities(indices, len(waves)), images.device)
+        return (
+            (corrupt_audio(waves, name, severity, draws) if waves.numel() else waves).to(images.dtype).view_as(images)
+        )
+    function = _FUNCTIONS[name]
     settings = TABLES[resolve_preset(preset, images.shape)][name][severity - 1]
     settings = settings if isinstance(settings, tuple) else (settings,)
     batch = images if images.ndim == 4 else images[None]
     identities = _identities(indices, len(batch))
-    seed = int(torch.randint(2**62, ())) if seed is None else whole_number("seed", seed, at_least=0)
     result = torch.empty_like(batch)
     size = max(1, (_CPU_CHUNK if images.device.type == "cpu" else _DEVICE_CHUNK) // batch.shape[1:].numel())
     with torch.autocast(images.device.type, enabled=False):
@@ -102,10 +123,21 @@ def resolve_preset(preset: str, shape: Sequence[int]) -> str:
 
 
 def corruption_names(names: str | Iterable[str]) -> tuple[str, ...]:
-    """Checked names without repeats. ``all`` stands for the 19 and ``common`` for the benchmark's 15."""
-    sets = {"all": CORRUPTIONS, "common": CORRUPTIONS[:15]}
-    given = [one_of("corruptions", name, (*CORRUPTIONS, *sets)) for name in _several("corruptions", names)]
-    return tuple(dict.fromkeys(member for name in given for member in sets.get(name, (name,))))
+    """Checked names without repeats. ``all`` stands for the 19 and ``common`` for the benchmark's 15.
+
+    ``text`` and ``audio`` stand for all of their kind.
+    """
+    sets = {"all": CORRUPTIONS, "common": CORRUPTIONS[:15], "text": TEXT_CORRUPTIONS, "audio": AUDIO_CORRUPTIONS}
+    given = [one_of("corruptions", name, (*_MODALITIES, *sets)) for name in _several("corruptions", names)]
+    chosen = tuple(dict.fromkeys(member for name in given for member in sets.get(name, (name,))))
+    if len(kinds := sorted(set(map(modality_of, chosen)))) > 1:
+        raise ValueError(f"`corruptions` mixes those for {' and '.join(kinds)}. Keep those that suit the data.")
+    return chosen
+
+
+def modality_of(name: str) -> str:
+    """What the corruption acts on: ``image``, ``text`` or ``audio``."""
+    return _MODALITIES[name]
 
 
 def severity_levels(severities: int | Iterable[int]) -> tuple[int, ...]:
@@ -125,6 +157,23 @@ def check_shape(shape: Sequence[int]) -> None:
         raise ValueError(
             f"The images are {shape[1]}×{shape[2]} pixels, and corruptions take sides from {SMALLEST_SIDE} to "
             f"{LARGEST_SIDE}. Resize them."
+        )
+
+
+def check_inputs(inputs: Any, modality: str) -> None:
+    """Refuse what the corruptions of `modality` cannot act on."""
+    is_text = isinstance(inputs, str) or (
+        isinstance(inputs, list | tuple) and all(isinstance(text, str) for text in inputs)
+    )
+    is_audio = isinstance(inputs, Tensor) and inputs.is_floating_point() and inputs.ndim in (1, 2)
+    if modality == "image" and not is_text:
+        check_images(inputs)
+    elif not {"image": False, "text": is_text, "audio": is_audio}[modality]:
+        wanted = {"image": "images", "text": "strings", "audio": "float waveforms (B, samples)"}[modality]
+        found = f"a tensor of shape {tuple(inputs.shape)}" if isinstance(inputs, Tensor) else f"{inputs!r:.60}"
+        raise TypeError(
+            f"These corruptions take {wanted}, but the inputs are {found}. Choose among {', '.join(TEXT_CORRUPTIONS)} "
+            f"for text, {', '.join(AUDIO_CORRUPTIONS)} for audio, and `CORRUPTIONS` for images."
         )
 
 

@@ -1,6 +1,7 @@
 """A choice of corruptions and severities, and the images that it makes of a batch."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,11 +10,14 @@ from lightning_robust._checks import indices_in_range, one_of, whole_number
 from lightning_robust._files import printable
 from lightning_robust.batch import Batch
 from lightning_robust.corruptions._corrupt import (
+    BY_MODALITY,
+    CORRUPTIONS,
     PRESETS,
     SEVERITIES,
     Preset,
     corrupt,
     corruption_names,
+    modality_of,
     resolve_preset,
     severity_levels,
 )
@@ -39,7 +43,8 @@ class Suite:
             raise ValueError("Both `severities` and `group_severities` are given. Leave one out.")
         one_of("preset", preset, PRESETS)
         self.preset, self.seed = preset, whole_number("seed", seed, at_least=0)
-        self.corruptions = corruption_names(corruptions)
+        self.corruptions = self._for_images = corruption_names(corruptions)
+        self._is_general = self.corruptions in (DEFAULT_CORRUPTIONS, CORRUPTIONS, CORRUPTIONS[:15])
         self.levels: Sequence[int | None] = severity_levels(SEVERITIES if severities is None else severities)
         self._given: dict[str, int] = {}
         self._by_group: list[int] = []
@@ -50,6 +55,21 @@ class Suite:
             if not self._given:
                 raise ValueError("`group_severities` is empty. Give each group a severity from 0 (clean) to 5.")
             self.levels = (None,)
+
+    @property
+    def modality(self) -> str:
+        """What its corruptions act on: ``image``, ``text`` or ``audio``."""
+        return modality_of(self.corruptions[0])
+
+    def use_for(self, modality: str | None) -> None:
+        """For data that declares text or audio, put its own corruptions in place of the default or of a whole set."""
+        if self._is_general and not self.is_released:
+            self.corruptions = BY_MODALITY[modality] if modality in ("text", "audio") else self._for_images
+        elif modality in BY_MODALITY and modality != self.modality:
+            raise ValueError(
+                f"The corruptions {list(self.corruptions)} are for {self.modality} data, and this is {modality} data. "
+                f"Choose among {', '.join(BY_MODALITY[modality])}."
+            )
 
     def name_groups(self, names: Sequence[str] | None) -> None:
         """Match `group_severities` to the data's groups, by name or else by number. A list goes by order."""
@@ -77,16 +97,22 @@ class Suite:
         return len(self._by_group)
 
     def origin(self, shape: Sequence[int]) -> str:
-        return f"generated ({resolve_preset(self.preset, shape)})"
+        return f"generated ({resolve_preset(self.preset, shape)})" if self.modality == "image" else "generated"
 
-    def images(self, batch: Batch, positions: Tensor, name: str, level: int | None) -> Tensor:
-        """The corrupted inputs of `batch`, whose samples stand at `positions` in their dataset."""
+    def images(self, batch: Batch, positions: Tensor, name: str, level: int | None) -> Any:
+        """The corrupted inputs of `batch`, whose samples stand at `positions` in their dataset. Text must be raw."""
         if level is not None:
             return corrupt(batch.inputs, name, level, preset=self.preset, seed=self.seed, indices=positions)
         if batch.group is None:
             raise ValueError("`group_severities` is given, but the batches have no groups. Use `severities`.")
         indices_in_range("group", batch.group, len(self._by_group))
-        result, wanted = batch.inputs.clone(), torch.tensor(self._by_group)[batch.group.cpu()]
+        wanted = torch.tensor(self._by_group)[batch.group.cpu()]
+        if self.modality == "text":
+            samples = zip(batch.inputs, wanted.tolist(), positions.tolist(), strict=True)
+            return [
+                corrupt(text, name, own, seed=self.seed, indices=[at]) if own else text for text, own, at in samples
+            ]
+        result = batch.inputs.clone()
         for severity in set(self._by_group) - {0}:
             rows = (wanted == severity).nonzero()[:, 0]
             result[rows] = self.images(batch.select(rows), positions[rows], name, severity)

@@ -13,8 +13,10 @@ from lightning_robust.corruptions._corrupt import (
     PRESETS,
     SEVERITIES,
     Preset,
+    check_inputs,
     corrupt,
     corruption_names,
+    modality_of,
     severity_levels,
 )
 
@@ -26,7 +28,8 @@ class RandomCorruption(v2.Transform):
     `Normalize`. The images of a batch share the corruption and the severity, but not the noise.
 
     Args:
-        corruptions: Names from `CORRUPTIONS`, or ``all``, or ``common`` for the first 15.
+        corruptions: Names from `CORRUPTIONS`, or ``all``, or ``common`` for the first 15. Or those of text
+            or audio, for strings or waveforms.
         severities: From 1 to 5.
         p: The probability of corrupting at all.
         preset: The table of severities, as in :func:`corrupt`.
@@ -49,6 +52,14 @@ class RandomCorruption(v2.Transform):
         one_of("preset", preset, PRESETS)
         self.corruptions, self.severities = corruption_names(corruptions), severity_levels(severities)
         self.p, self.preset = number("p", p, at_least=0, at_most=1), preset
+        if modality_of(self.corruptions[0]) == "text":
+            self._transformed_types = (str,)  # type: ignore[assignment]
+
+    def check_inputs(self, flat_inputs: list[Any]) -> None:
+        # Whatever is not of the corruptions' kind is passed through, which must not be everything.
+        kind = modality_of(self.corruptions[0])
+        if flat_inputs and all(isinstance(part, str) != (kind == "text") for part in flat_inputs):
+            check_inputs(flat_inputs[0], kind)
 
     def make_params(self, flat_inputs: list[Any]) -> dict[str, Any]:
         if torch.rand(()) >= self.p:
@@ -62,6 +73,8 @@ class RandomCorruption(v2.Transform):
     def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
         if not params:
             return inpt
+        if isinstance(inpt, str):
+            return corrupt(inpt, **params)
         if isinstance(inpt, Image.Image):
             if inpt.mode not in ("L", "RGB"):
                 raise ValueError(f"The image has the mode {inpt.mode}. Convert it to 'RGB' or 'L' first.")

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_robust._checks import one_of
 from lightning_robust._lightning import checkpoint_being_restored, loader_source, restore_nested_hyperparameters
-from lightning_robust.batch import unpack_batch
+from lightning_robust.batch import split_batch
 from lightning_robust.callbacks._attached import attach, detach
 from lightning_robust.callbacks._corruption import CorruptionEvaluation
 from lightning_robust.corruptions._corrupt import check_shape
@@ -44,8 +44,9 @@ class CorruptedDataModule(LightningDataModule):
     Attributes, hooks and checkpointed state are those of `datamodule`.
 
     Args:
-        datamodule: Any DataModule of images in [0, 1]. By default the digits, with their stand-in groups.
-        corruptions: Names from `corruptions.CORRUPTIONS`, or ``all``, or ``common`` for the first 15.
+        datamodule: Any DataModule of images in [0, 1], text or audio. By default the digits, with stand-in groups.
+        corruptions: Names from `corruptions.CORRUPTIONS`, or ``all``, or ``common`` for the first 15. For text and
+            audio, these sets and the default stand for `TEXT_CORRUPTIONS` and `AUDIO_CORRUPTIONS`.
         severities: From 1 to 5; all five by default.
         released: The folder of CIFAR-10-C, CIFAR-100-C or ImageNet-C, to test on instead of generated images.
             `datamodule` must test on its clean images. The logged keys then start with ``released_``.
@@ -89,9 +90,10 @@ class CorruptedDataModule(LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         inner: Any = self.datamodule
         inner.setup(stage=stage)
-        if (shape := getattr(inner, "input_shape", None)) is not None:
+        (suite := self.evaluation._suite).use_for(getattr(inner, "modality", None))
+        if suite.modality == "image" and (shape := getattr(inner, "input_shape", None)) is not None:
             check_shape(shape)
-        if isinstance(suite := self.evaluation._suite, ReleasedSuite) and stage != "predict":
+        if isinstance(suite, ReleasedSuite) and stage != "predict":
             if stage not in (None, "test"):
                 # Missing files should not come to light only after training.
                 inner.setup(stage="test")
@@ -229,7 +231,7 @@ class _CorruptingCollate:
 
     def __call__(self, numbered: list[tuple[int, Any]]) -> Any:
         batch = self.collate([sample for _, sample in numbered])
-        clean, positions = unpack_batch(batch), torch.tensor([index for index, _ in numbered])
+        clean, positions = split_batch(batch), torch.tensor([index for index, _ in numbered])
         images = self.suite.images(clean, positions, self.corruption, self.level)
         if isinstance(batch, Mapping):
             return {key: images if value is clean.inputs else value for key, value in batch.items()}
