@@ -111,7 +111,7 @@ class SourceDataModule(LightningDataModule):
     ) -> None:
         super().__init__()
         self.source = Digits() if source is None else check_source("source", source)
-        self.sample_rate = self.source.sample_rate
+        self.sample_rate = _sample_rate(self.source)
         self.batch_size = whole_number("batch_size", batch_size)
         self.eval_batch_size = None if eval_batch_size is None else whole_number("eval_batch_size", eval_batch_size)
         self.val_fraction = number("val_fraction", val_fraction, at_least=0, below=1)
@@ -368,7 +368,7 @@ class SourceDataModule(LightningDataModule):
             raise ValueError(f"This data has no training samples for some of its classes or groups. {cause}")
 
     def _read_second(self, second: Source, data: SourceData) -> SourceData:
-        if (second.modality, second.sample_rate) != (self.source.modality, self.source.sample_rate):
+        if (second.modality, _sample_rate(second)) != (self.source.modality, self.sample_rate):
             raise ValueError("The two sources differ in their kind of inputs or in `sample_rate`. Give them the same.")
         is_table = len(sample_shape(data.train)) == 1
         if is_table and (encoders := self.source.state_dict()):
@@ -435,3 +435,7 @@ class SourceDataModule(LightningDataModule):
             "worker_init_fn": partial(seed_worker, rank()),
         }
         return DataLoader(split, shuffle=shuffle, **{**defaults, **options})
+
+
+def _sample_rate(source: Source) -> int | None:
+    return source.sample_rate if source.modality == "audio" else None

@@ -53,8 +53,9 @@ class ColumnSource(Source):
         rename_classes: dict[str, str] | None = None,
         rename_groups: dict[str, str] | None = None,
     ) -> None:
-        self.task = self._default_task() if task is None else one_of("task", task, _TASKS)
-        is_optional = target is None and self.task not in _TASKS
+        self.task = task
+        self._task = self._default_task() if task is None else one_of("task", task, _TASKS)
+        is_optional = target is None and self._task not in _TASKS
         self.target = None if is_optional else _rules.check_rules("target", target)  # type: ignore[arg-type]
         self.group = None if group is None else _rules.check_rules("group", group)
         self.where, self.rename_classes, self.rename_groups = where, rename_classes, rename_groups
@@ -63,7 +64,7 @@ class ColumnSource(Source):
         sheet = self._read()
         if self.where is not None:
             sheet = sheet.select(_rules.rows_where(sheet, self.where))
-        task = "multilabel" if self.task == "multiclass" and self._means_all(sheet) else self.task
+        task = "multilabel" if self._task == "multiclass" and self._means_all(sheet) else self._task
         values = self._values(sheet, task)
         sheet, complete, labels, attributes = self._label(sheet, task, values)
         classes, groups = labels.get("class"), labels.get("group")

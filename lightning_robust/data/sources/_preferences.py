@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +16,7 @@ from lightning_robust.data.tables._sheet import Categories, Sheet
 class Preferences(Table):
     """Rows of a prompt, a chosen answer and a rejected one. A sample's inputs are these three strings.
 
-    Pairs that share a prompt stay on one side of every split. Takes the options of :class:`Table` for files, splits
-    and groups.
+    Pairs that share a prompt stay on one side of every split. The other options are those of :class:`Table`.
 
     Args:
         path: A JSON Lines file, or any other table.
@@ -34,10 +32,31 @@ class Preferences(Table):
         prompt: str = "prompt",
         chosen: str = "chosen",
         rejected: str = "rejected",
-        **kwargs: Any,
+        group: str | list[str] | None = None,
+        val_path: str | Path | Frame | None = None,
+        test_path: str | Path | Frame | None = None,
+        split: str | None = None,
+        unit: str | None = None,
+        name: str | None = None,
+        where: str | None = None,
+        drop_incomplete: bool = False,
+        encoding: str | None = None,
     ) -> None:
-        super().__init__(path, target=None, task=None, text=prompt, **kwargs)
-        self.prompt, self.chosen, self.rejected, self.task = prompt, chosen, rejected, "preference"
+        super().__init__(
+            path,
+            target=None,
+            text=prompt,
+            group=group,
+            val_path=val_path,
+            test_path=test_path,
+            split=split,
+            unit=unit,
+            name=name,
+            where=where,
+            drop_incomplete=drop_incomplete,
+            encoding=encoding,
+        )
+        self.prompt, self.chosen, self.rejected, self._task = prompt, chosen, rejected, "preference"
         # Published sets share a few prompts. The DataModule leaves those pairs out, and says so.
         self._refuses_shared_units = self.unit is not None
 

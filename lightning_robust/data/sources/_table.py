@@ -50,7 +50,7 @@ class Table(FeatureSource):
         path: A CSV, JSON Lines, Parquet or xlsx file; or a DataFrame, an Arrow table or a Hugging Face dataset.
             With `pattern`, a folder.
         target: What to predict: a column, a condition such as ``age >= 60``, bins such as
-            ``age cut at 15, 60``, or a list of these for their intersections. Leave it out with `mask`, and with
+            ``age cut at 15, 60``, or a list of these for their intersections. None with `mask`, and with
             `text` for a language model.
         group: The groups, written like `target`.
         val_path: A table with the same columns, to validate on.
@@ -88,7 +88,7 @@ class Table(FeatureSource):
         self,
         path: str | Path | Frame,
         *,
-        target: str | list[str] | None = None,
+        target: str | list[str] | None,
         group: str | list[str] | None = None,
         val_path: str | Path | Frame | None = None,
         test_path: str | Path | Frame | None = None,
@@ -131,9 +131,7 @@ class Table(FeatureSource):
         self.pattern = None if pattern is None else check_pattern(pattern)
         self._check_options()
         self.modality = "text" if text is not None else "audio" if audio is not None else None
-        self.sample_rate = (
-            None if audio is None else whole_number("sample_rate", sample_rate, at_least=1000, at_most=384_000)
-        )
+        self.sample_rate: int = whole_number("sample_rate", sample_rate, at_least=1000, at_most=384_000)
         self.duration = number("duration", duration, at_least=0.01, at_most=3600)
         if encoding is not None:
             try:
@@ -156,7 +154,7 @@ class Table(FeatureSource):
             return super().load_unlabelled(path)
         if self.image is not None and (Path(path).is_dir() or Path(path).suffix.lower() in _SUFFIXES):
             return unlabelled_images(path, size=self.size, channels=self.channels)
-        if self.sample_rate is not None and (Path(path).is_dir() or Path(path).suffix.lower() in AUDIO_SUFFIXES):
+        if self.audio is not None and (Path(path).is_dir() or Path(path).suffix.lower() in AUDIO_SUFFIXES):
             return unlabelled_audio(path, sample_rate=self.sample_rate, duration=self.duration)
         inputs, names = self._inputs(self._read_file(path, self._input_columns()))
         return Split(inputs, torch.full((len(names),), -1), names=names)
@@ -180,11 +178,11 @@ class Table(FeatureSource):
             "`image_root` is set but `image` is not. Set `image` to the column of image paths.": (
                 self.image_root is not None and kind not in ("image", "audio")
             ),
-            "With `mask`, set `image`, and leave out `target`, `task` and `rename_classes`: masks are the targets.": (
+            "With `mask`, set `image`, set `target` to None, and leave out `task` and `rename_classes`.": (
                 self.mask is not None and (self.image is None or self.target is not None or self.rename_classes)
             ),
             "`label_separator` needs some text, one `target` column, and no `task` but 'multilabel'.": lists_labels
-            and (not self.label_separator or self.task != "multilabel" or len(as_list(self.target)) != 1),
+            and (not self.label_separator or self._task != "multilabel" or len(as_list(self.target)) != 1),
             "`class_names` goes with `label_separator` or `mask`. Name other classes with `rename_classes`.": (
                 self.class_names is not None and not lists_labels and self.mask is None
             ),
@@ -284,7 +282,7 @@ class Table(FeatureSource):
             return super()._inputs(sheet)
         paths, names = self._paths(sheet, column), filled_in(sheet, self.name or column)
         check_present(paths, "images" if self.audio is None else "audio files")
-        if self.sample_rate is None:
+        if self.audio is None:
             return ImageFiles(paths, size=self.size, channels=self.channels), names
         return AudioFiles(paths, sample_rate=self.sample_rate, duration=self.duration), names
 
