@@ -153,10 +153,15 @@ class Division:
             places[places < earlier.divided], places[: earlier.divided] = -1, np.arange(earlier.divided)
         elif not is_unchanged and earlier.is_unrelated_to(own, places[:size]):
             places[:size] = -1
-        roles = self._by_unit(earlier.roles_at(places[:size]))
+        own_roles = earlier.roles_at(places[:size])
+        roles = self._by_unit(own_roles)
         is_new, missing = roles == NEW, int((np.delete(earlier.roles, places[places >= 0]) < TEST).sum())
         lacks_units = len(earlier.units) > 0 and samples.data.train.units is None
         if (places[:size] < 0).all():
+            if lacks_units:
+                self._say(
+                    "Training had a `unit` and this data has none, so the same people may be in both.", samples.drawn
+                )
             return self._divide_new_data(roles, fresh, is_edited=earlier.has_traces_in(own))
 
         fate = f"{is_new.sum():,} are new, and were divided in the usual shares." if is_new.any() else ""
@@ -169,11 +174,14 @@ class Division:
             roles[is_new] = samples.draw(self._draw, np.flatnonzero(is_new))
             if missing and is_new.any():
                 fate += " If the whole table is new, score all of it with `test_fraction=1`."
+        if moved := int(((roles < own_roles) & (own_roles < NEW)).sum()):
+            fate += f" {moved:,} lose their place in a held-out set, because the model has seen others of their unit."
         roles = self._without_unwanted_sets(roles)
         if not is_unchanged or not np.array_equal(roles, fresh):
             self._say(
                 f"The data or its settings have changed since training, so the checkpoint's split is kept: "
-                f"{size - is_new.sum():,} of {size:,} samples stay on the side that they, or their unit, had. {fate}",
+                f"{size - is_new.sum():,} of {size:,} samples stay on the side that they, or their unit, had. "
+                + fate.strip(),
                 samples.drawn,
             )
         return roles

@@ -180,6 +180,16 @@ def test_a_new_row_of_a_person_who_was_trained_on_is_not_held_out(keeps_old_rows
     assert people(second.test_set) == people(before.test_set) | set(range(60, 100))
 
 
+def test_a_unit_that_is_named_only_after_training_or_only_in_it_is_accounted_for():
+    fit(SourceDataModule(source(rows())))
+    with pytest.raises(ValueError, match="has seen others of their unit"):
+        score(SourceDataModule(source(rows(), unit="person")))
+    fit(before := SourceDataModule(source(rows(), unit="person")))
+    score(after := SourceDataModule(source(pd.concat([rows(), rows(100, start=900)]))))
+    assert ids(after.test_set) == ids(before.test_set)
+    assert "same people may be in both" in score(SourceDataModule(source(rows(100, start=900))))
+
+
 def test_a_resumed_fit_keeps_its_held_out_sets_and_remembers_deleted_rows():
     fit(first := SourceDataModule(source(rows())))
     second, trainer = SourceDataModule(source(rows()[100:].sort_values("f0")), seed=3), quiet_trainer(max_epochs=3)
