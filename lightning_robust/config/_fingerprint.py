@@ -20,6 +20,8 @@ from lightning_robust.config._arguments import NotPlainError, describe
 #: Constructor arguments that version 0.1 did not have, with their defaults. Left so, they do not change a name.
 #: A name whose default differs between classes is listed for each.
 LATER_ARGUMENTS: dict[str, Any] = {
+    "adapter": None,
+    "checkpoint_weights": "all",
     "class_order": None,
     "column_names": None,
     "features": "trained",

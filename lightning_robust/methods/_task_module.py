@@ -21,7 +21,7 @@ from lightning_robust.callbacks._evaluation import current_evaluation, log_figur
 from lightning_robust.callbacks._records import Records
 from lightning_robust.checkpoint import RECORD_KEY, RunRecord, read_checkpoint, read_record
 from lightning_robust.checkpoint._arguments import revive_arguments, split_arguments
-from lightning_robust.checkpoint._state import renamed_for
+from lightning_robust.checkpoint._state import renamed_for, uncompiled_name
 from lightning_robust.config._arguments import NotPlainError, class_path, constructor_arguments, trusted_class
 from lightning_robust.facts import DataFacts, declares_groups
 from lightning_robust.methods._discovery import Discovery, declared_facts
@@ -32,9 +32,13 @@ from lightning_robust.methods._same_data import (
     held_out_notes,
     record_loaders,
 )
+from lightning_robust.models._adapters import merge_adapters
 from lightning_robust.models._adjusted import AdjustedLogits
 from lightning_robust.models._build import UnbuiltNetwork
+from lightning_robust.models._hugging_face import HuggingFaceNetwork
+from lightning_robust.models._identity import base_weights, without_base
 from lightning_robust.models._spec import NetworkSpec
+from lightning_robust.models._text import encode_batch, encode_inputs
 from lightning_robust.protocols import SourceBacked, is_private, source_backed
 from lightning_robust.tasks import Multiclass, Task
 from lightning_robust.tasks._names import as_task, check_suits
@@ -93,12 +97,13 @@ class TaskModule(LightningModule):
 
     def unpack_batch(self, batch: Any) -> Batch:
         """Override this for batches that are neither tuples nor dicts with the usual keys."""
-        return self.task.unpack(batch)
+        return self.task.unpack(encode_batch(self.model, batch))
 
     def unpack_inputs(self, batch: Any) -> Any:
         """The inputs of a batch that may have no targets; through `unpack_batch`, if that is overridden."""
         is_overridden = type(self).unpack_batch is not TaskModule.unpack_batch
-        return self.unpack_batch(batch).inputs if is_overridden else self.task.unpack_inputs(batch)
+        inputs = self.unpack_batch(batch).inputs if is_overridden else self.task.unpack_inputs(batch)
+        return encode_inputs(self.model, inputs)
 
     def adapt_model(self, model: nn.Module) -> nn.Module:
         """Override this to edit the network once, before any weights are restored into it."""
@@ -128,6 +133,8 @@ class TaskModule(LightningModule):
             has_whole_images=source_backed(datamodule) is not None,
             task=self.task,
         )
+        if isinstance(self.model, HuggingFaceNetwork):
+            self.model.check_sample_rate(getattr(datamodule, "sample_rate", None))
         if self.record.adjusts_logits and not isinstance(self.model, AdjustedLogits):
             self.model = AdjustedLogits(self.model, self.record.adjusts_logits)
         return self.train(self.training) if spec.freeze_backbone else self
@@ -295,17 +302,22 @@ class TaskModule(LightningModule):
         if type(self.task) is Multiclass and record.task != Multiclass.__name__:
             raise ValueError(f"The checkpoint was trained for the task {record.task}. Pass that as `task=`.")
         own = self.record
-        self.record = replace(record, class_path=own.class_path, task=own.task, objects=own.objects, facts={})
+        self.record = replace(
+            record, class_path=own.class_path, task=own.task, objects=own.objects, facts={}, base=None
+        )
         if record.adapted_by != own.adapted_by:
             # A named network that `setup` has made has other layers than the checkpoint's.
             self.network_spec.sizes = None
         if not record.trains_all_heads:
             self.network_spec.keep_to_last_head(self.model)
         self._counts_from = "checkpoint"
-        self.build(self.facts.updated(record.facts), download=False)
+        self.build(self.facts.updated(record.facts), download=record.base is not None)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[RECORD_KEY] = _current_record(self)
+        if (spec := self.network_spec).base_digests:
+            checkpoint["state_dict"], identity = without_base(self, checkpoint["state_dict"], spec.base_digests)
+            checkpoint[RECORD_KEY]["base"] = {"name": spec.name or type(self.model).__name__, **identity}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = RunRecord.from_dict(read_record(checkpoint))
@@ -313,6 +325,10 @@ class TaskModule(LightningModule):
         if (trainer := attached_trainer(self)) is not None and trainer.state.fn is not None:
             self._meet_data(record.facts, trainer.state.fn.value)
         self.restore(record)
+        if record.base is not None:
+            own = {uncompiled_name(name): value for name, value in self.state_dict().items()}
+            identity = {**record.base, "weights": [uncompiled_name(name) for name in record.base["weights"]]}
+            checkpoint["state_dict"].update(base_weights(own, identity))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         attached = getattr(state_dict, "_metadata", {}).get("", {})
@@ -362,7 +378,8 @@ class TaskModule(LightningModule):
         """Start this method from a copy of the network that another has trained. `kwargs` are its own arguments.
 
         The task, the head, the classes and the data's encoders carry over, and so does the privacy ledger
-        between two private methods. A network that had a name still reloads by that name.
+        between two private methods. A network that had a name still reloads by that name. An adapter goes on
+        training; `adapter=None` merges it and trains every weight.
         """
         spec, record = trained.network_spec, copy.deepcopy(trained.record)
         if isinstance(trained.model, UnbuiltNetwork):
@@ -370,14 +387,19 @@ class TaskModule(LightningModule):
         if clashes := [name for name in _NETWORK_ARGUMENTS if name in kwargs]:
             raise ValueError(f"The network comes from the trained module. Leave out `{clashes[0]}`.")
         network = copy.deepcopy(trained.model).train()
-        if spec.freeze_backbone:
+        if spec.freeze_backbone and spec.adapter is None:
             network.requires_grad_(True)
         source = {"model": network}
         if spec.name is not None:
             source = {"model": spec.name, "pretrained": spec.pretrained, "model_options": spec.options}  # type: ignore[dict-item]
             if type(trained).adapt_model is not TaskModule.adapt_model:
                 record.adapted_by.append({"class_path": record.class_path, "init_args": dict(trained.hparams)})
-        module = cls(**{**source, "task": trained.task, "head": spec.head, **kwargs})
+        module = cls(**{**source, "task": trained.task, "head": spec.head, "adapter": spec.adapter, **kwargs})
+        if spec.adapter is not None and module.network_spec.adapter is None:
+            merge_adapters(network)
+            network.requires_grad_(True)
+        if module.network_spec.leaves_out_base:
+            module.network_spec.base_digests = spec.base_digests
         module.model, module.network_spec.sizes = network, spec.sizes
         own = module.record
         module.record = replace(record, class_path=own.class_path, task=own.task, objects=own.objects)

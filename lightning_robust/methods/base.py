@@ -36,6 +36,7 @@ from lightning_robust.methods._trainer_support import (
     support_stock_callbacks,
 )
 from lightning_robust.methods._wrap import refusal
+from lightning_robust.models import Adapter
 from lightning_robust.models._spec import NetworkSpec
 from lightning_robust.penalties import Penalty, Step
 from lightning_robust.schedules import ProgressSchedule
@@ -51,7 +52,8 @@ class RobustModule(TaskModule):
 
     Args:
         model: An nn.Module that returns logits, which is trained in place; or ``linear``, ``mlp``, ``cnn``,
-            ``strided_cnn``, ``resnet32`` or a timm name, built to fit the data. ``auto`` picks ``cnn`` or ``mlp``.
+            ``strided_cnn``, ``resnet32``, a timm name or ``hf:<id>``, built to fit the data.
+            ``auto`` picks ``cnn`` or ``mlp``.
         task: What is predicted: ``multiclass``, ``binary``, ``multilabel``, ``regression``, ``segmentation``,
             ``causal_lm``, ``preference``, or an object from `lightning_robust.tasks`.
         criterion: Maps outputs and targets to one loss per sample. By default the task's, such as cross-entropy.
@@ -62,10 +64,13 @@ class RobustModule(TaskModule):
         scheduler_interval: When the scheduler steps. Those in `lightning_robust.schedules` always step per step.
         scheduler_monitor: The logged key that ReduceLROnPlateau follows.
         num_classes: The number of outputs. Only needed where the data does not show it.
-        pretrained: Start a timm network from its published weights.
+        pretrained: Start a timm or Hugging Face network from its published weights.
         freeze_backbone: Train the head alone, with the rest in eval mode.
         head: The name of the network's last layer, if it is not the last nn.Linear.
         model_options: Options of a named network, such as ``hidden`` or ``input_size``.
+        adapter: Train `models.LoRA()` or `models.BiasOnly()` and the head, and freeze the rest.
+        checkpoint_weights: ``trained`` leaves the base model's frozen weights out of checkpoints, and records which
+            base that was.
     """
 
     def __init__(
@@ -86,9 +91,17 @@ class RobustModule(TaskModule):
         freeze_backbone: bool = False,
         head: str | None = None,
         model_options: dict[str, Any] | None = None,
+        adapter: Adapter | None = None,
+        checkpoint_weights: Literal["all", "trained"] = "all",
     ) -> None:
         spec = NetworkSpec(
-            model, pretrained=pretrained, options=model_options, freeze_backbone=freeze_backbone, head=head
+            model,
+            pretrained=pretrained,
+            options=model_options,
+            freeze_backbone=freeze_backbone,
+            head=head,
+            adapter=adapter,
+            checkpoint_weights=checkpoint_weights,
         )
         super().__init__(model, spec, task, num_classes)
         self.automatic_optimization = False

@@ -184,7 +184,7 @@ class DPSGD(RobustModule):
 
     def adapt_model(self, model: nn.Module) -> nn.Module:
         if layers := len(batch_norm_layers(model)):
-            is_trained = self.network_spec.pretrained or self.freeze_backbone
+            is_trained = self.network_spec.pretrained or self.freeze_backbone or self.network_spec.adapter
             if self.batch_norm == "replace" or (self.batch_norm == "auto" and not is_trained):
                 replace_batch_norm(model)
             frozen = [layer.eval() for layer in batch_norm_layers(model)]

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_robust._passes import uncompiled
+from lightning_robust.batch import call_network
 
 
 def find_layer(model: nn.Module, name: str) -> nn.Module:
@@ -34,13 +35,26 @@ def find_heads(model: nn.Module, name: str | None = None) -> list[nn.Module]:
     parts = [
         each for part in parts for each in (part if isinstance(part, nn.ModuleList) else [part]) if each is not None
     ]
-    linears = [[layer for layer in part.modules() if isinstance(layer, nn.Linear)] for part in parts]
+    linears = [list(_linear_layers(part)) for part in parts]
     if not any(linears):
         raise ValueError(
             f"Cannot find the head of {type(model).__name__}: it has no `get_classifier()` and no nn.Linear. "
             "Name its last layer with `head=`."
         )
     return [found[-1] for found in linears if found]
+
+
+def is_adapted(layer: nn.Module) -> bool:
+    """Whether `layer` is peft's wrapper around another."""
+    return hasattr(layer, "get_base_layer") and hasattr(layer, "adapter_layer_names")
+
+
+def _linear_layers(layer: Any) -> Iterator[nn.Module]:
+    """An adapted layer counts as one, without the small ones inside it."""
+    if isinstance(layer.get_base_layer() if is_adapted(layer) else layer, nn.Linear):
+        yield layer
+    for child in () if is_adapted(layer) else layer.children():
+        yield from _linear_layers(child)
 
 
 def find_head(model: nn.Module, name: str | None = None) -> nn.Module:
@@ -71,10 +85,10 @@ def recording_inputs(layer: nn.Module) -> Iterator[list[Tensor]]:
         yield seen
 
 
-def forward_with_features(model: nn.Module, inputs: Tensor, *, head: str | None = None) -> tuple[Tensor, Tensor]:
+def forward_with_features(model: nn.Module, inputs: Any, *, head: str | None = None) -> tuple[Tensor, Tensor]:
     """Logits ``(B, K)`` and the head's input ``(B, D)`` from one forward pass."""
     with recording_inputs(find_head(model, head)) as seen:
-        logits = model(inputs)
+        logits = call_network(model, inputs)
     if not seen:
         raise ValueError("The layer taken for the network's head was never called. Name the head with `head=`.")
     return logits, seen[-1].flatten(1)

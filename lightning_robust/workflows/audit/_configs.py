@@ -21,6 +21,8 @@ _KEPT_ARGUMENTS = (
     "model_options",
     "pretrained",
     "freeze_backbone",
+    "adapter",
+    "checkpoint_weights",
     "head",
     "num_classes",
     "criterion",
