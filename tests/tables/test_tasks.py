@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from PIL import Image
@@ -111,7 +112,7 @@ def test_empty_text_is_refused_or_left_out():
 def test_joined_labels_in_three_files_without_a_header():
     source = Table(
         write("train.tsv", "Well, well\t0,2\tx", "Fine\t1\ty", "Hm\t\tz"),
-        val_path=write("dev.tsv", "No\t2\tv"),
+        val_path=write("dev.tsv", "No\t2\tv\t"),
         test_path=write("test.tsv", "Yes\t1, joy\tw"),
         column_names=["text", "labels", "id"],
         text="text",
@@ -119,7 +120,8 @@ def test_joined_labels_in_three_files_without_a_header():
         label_separator=",",
         class_names=write("names.txt", "joy", "fear", "anger"),
     )
-    data = ready(source)
+    with pytest.warns(UserWarning, match="line 3: 'labels' is empty, in 1 rows"):
+        data = ready(source)
     assert data.train_set.targets.tolist() == [[1, 0, 1], [0, 1, 0], [0, 0, 0]]
     assert (data.val_set.targets.tolist(), data.test_set.targets.tolist()) == ([[0, 0, 1]], [[1, 1, 0]])
     assert (data.task, data.class_names, data.train_set.targets.dtype) == (
@@ -140,6 +142,13 @@ def test_joined_labels_in_three_files_without_a_header():
 def test_doubtful_joined_labels_are_refused(cell, options, message):
     with pytest.raises(ValueError, match=message):
         Table(write("t.csv", "x,y", "1,a", "2,b", f"3,{cell}"), target="y", label_separator=";", **options).load()
+
+
+def test_labels_may_be_lists():
+    rows = [{"text": "a", "tags": [10, 2]}, {"text": "b", "tags": [2]}]
+    for table in (pa.Table.from_pylist(rows), write("t.jsonl", *map(json.dumps, rows))):
+        data = Table(table, text="text", target="tags", label_separator=",").load()
+        assert (data.class_names, data.train.targets.tolist()) == (["2", "10"], [[1, 1], [1, 0]])
 
 
 def test_a_list_of_targets_is_read_as_the_task_says():

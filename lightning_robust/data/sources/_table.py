@@ -216,6 +216,7 @@ class Table(FeatureSource):
             decimal=self.decimal,
             worksheet=self.worksheet,
             column_names=self.column_names,
+            lists=dict.fromkeys(as_list(self.target), self.label_separator) if self.label_separator else None,
         )
         return self._with_options(sheet)
 

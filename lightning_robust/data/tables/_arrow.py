@@ -1,6 +1,7 @@
 """Tables that come as Arrow columns: Parquet files and data frames."""
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_robust.data.tables._sheet import Origin, Sheet
+from lightning_robust.data.tables._sheet import Origin, Sheet, column_key
 from lightning_robust.data.tables._text import check_size
 
 
@@ -19,7 +20,7 @@ class Frame(Protocol):
     def shape(self) -> tuple[int, int]: ...
 
 
-def read_parquet(origin: Origin) -> Sheet:
+def read_parquet(origin: Origin, lists: Mapping[str, str]) -> Sheet:
     from pyarrow import parquet
 
     try:
@@ -32,10 +33,10 @@ def read_parquet(origin: Origin) -> Sheet:
         raise ValueError(f"{origin.path} is a damaged Parquet file ({error}). Copy or export it again.") from None
     if not table.num_rows:
         raise ValueError(f"{origin.path} has no rows. Export the table again.")
-    return Sheet.of_file(origin, _columns(origin.path, table, {}), np.arange(1, table.num_rows + 1))
+    return Sheet.of_file(origin, _columns(origin.path, table, {}, lists), np.arange(1, table.num_rows + 1))
 
 
-def read_frame(frame: Any, decimal: str | None) -> Sheet:
+def read_frame(frame: Any, decimal: str | None, lists: Mapping[str, str]) -> Sheet:
     """Its rows count from 0, as in the frame itself."""
     name = Path(f"<{type(frame).__name__}>")
     is_dataset = hasattr(type(frame), "with_format")
@@ -56,16 +57,20 @@ def read_frame(frame: Any, decimal: str | None) -> Sheet:
         ) from None
     features = frame.features if is_dataset else {}
     labels = {column: feature.names for column, feature in features.items() if hasattr(feature, "names")}
-    return Sheet.of_file(Origin(name, "row", decimal), _columns(name, table, labels), np.arange(table.num_rows))
+    return Sheet.of_file(Origin(name, "row", decimal), _columns(name, table, labels, lists), np.arange(table.num_rows))
 
 
-def _columns(path: Path, table: pa.Table, labels: dict[str, list[str]]) -> list[tuple[str, Any]]:
+def _columns(
+    path: Path, table: pa.Table, labels: dict[str, list[str]], lists: Mapping[str, str]
+) -> list[tuple[str, Any]]:
     """`labels` names the values of the columns that hold class numbers."""
     columns = []
     for name, values in zip(table.column_names, table.columns, strict=True):
         if name.startswith("__index_level_"):  # The row numbers that pandas stores.
             continue
         try:
+            if column_key(name) in lists and pa.types.is_nested(values.type):
+                values = pc.binary_join(values.cast(pa.list_(pa.string())), lists[column_key(name)]).fill_null("NA")
             columns.append((" ".join(name.split()), _named(values, labels[name]) if name in labels else _cells(values)))
         except pa.ArrowException:
             warnings.warn(f"Left out {name!r} of {path}, which is neither text nor numbers.", stacklevel=2)

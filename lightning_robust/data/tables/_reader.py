@@ -6,7 +6,7 @@ import warnings
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +51,7 @@ def read_table(
     decimal: str | None = None,
     worksheet: str | None = None,
     column_names: Sequence[str] | None = None,
+    lists: Mapping[str, str] | None = None,
     default_header: Sequence[str] | None = None,
     header_is_comment: bool = False,
 ) -> Sheet:
@@ -63,20 +64,22 @@ def read_table(
         decimal: The decimal mark, if the user stated it.
         worksheet: Which sheet of a workbook to read.
         column_names: The columns of a text file, unless it opens with a header made of some of them.
+        lists: Columns whose cells may be lists, with the separator by which to join their items.
         default_header: The columns of a published format that has no header. The last may be absent.
         header_is_comment: Whether a ``#`` that opens the header has no column below it.
     """
+    lists = {column_key(name): separator for name, separator in (lists or {}).items()}
     if not isinstance(path, str | os.PathLike):
-        return read_frame(path, decimal)
+        return read_frame(path, decimal, lists)
     path = local_path(path)
     _text.check_file(path)
     if path.suffix.lower() in (".jsonl", ".ndjson"):
-        return read_json_lines(path, encoding)
+        return read_json_lines(path, encoding, lists)
     keys = set(map(column_key, expected))
     with path.open("rb") as file:
         signature = file.read(4)
     if signature == b"PAR1":
-        return read_parquet(Origin(path, "row", decimal))
+        return read_parquet(Origin(path, "row", decimal), lists)
     if signature == b"PK\x03\x04":
         return _read_workbook(Origin(path, "row", decimal), keys, worksheet)
     with _text.opened(path, encoding) as text:
@@ -90,7 +93,7 @@ def read_table(
         headers = {mark: _find_header(records, keys) for mark, records in previews.items()}
         lacks_header = column_names is not None and not _opens_with(column_names, previews.values())
         width = len(column_names or ()) if lacks_header else -1
-        fitting = {mark: sum(len(cells) == width for _, cells in records) for mark, records in previews.items()}
+        fitting = {mark: sum(_has_width(cells, width) for _, cells in records) for mark, records in previews.items()}
         delimiter = max(headers, key=lambda mark: (fitting[mark], headers[mark][:3]))
         header = headers[delimiter]
         _text.check_length(path, header.width)
@@ -143,6 +146,10 @@ def _find_header(records: list[Record], keys: set[str]) -> _Header:
         if 2 * len(_filled(cells)) > usual
     )
     return max(candidates, key=lambda header: header.expected_names)
+
+
+def _has_width(cells: list[str], width: int) -> bool:
+    return 0 < width <= len(cells) and is_blank(cells[width:])
 
 
 def _filled(cells: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Targets that are not one class per row: amounts, and labels of which a row may have several."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -72,6 +73,12 @@ def read_joined(sheet: Sheet, column: str, separator: str, names: Sequence[str] 
             table[code, places[sheet.value_key(label)]] = 1
     values = table[codes]
     is_marked = [bool(text.strip(BLANKS)) for text in sheet.written(column)] & ~values.any(1)
+    if (is_empty := ~values.any(1) & ~is_marked).any():
+        warnings.warn(
+            f"{sheet.place(is_empty.argmax())}: {column!r} is empty, in {is_empty.sum():,} rows in all. They count as "
+            "having none of the labels. If they were never labelled, write NA there and set `drop_incomplete`.",
+            stacklevel=2,
+        )
     values[is_marked] = np.nan
     return values, list(names)
 
