@@ -55,7 +55,7 @@ def _confirmed(samples: dict | np.ndarray, outcomes: Outcomes) -> list[SliceResu
     return [result for result in find_slices(samples, outcomes) if result.confirmed]
 
 
-def null(repeats: int = 300) -> None:
+def null(repeats: int = 200) -> None:
     """How often a slice is confirmed where errors depend only on the class, and on luck that a person's rows share."""
     cases = {
         "equal classes": ([0.15, 0.15, 0.15], lambda random: np.ones(1500, int)),
@@ -117,7 +117,7 @@ def _sliceline(samples: dict | np.ndarray, outcomes: Outcomes, alpha: float, bin
     return np.array([np.all(conditions, 0) for conditions in found], bool).reshape(-1, len(coded)).T
 
 
-def planted(repeats: int = 40, tuning_repeats: int = 6) -> None:
+def planted(repeats: int = 30, tuning_repeats: int = 2) -> None:
     """How often a reported slice overlaps the planted one. sliceline is tuned for each row, on other seeds."""
     names = ("two categories", "a threshold and a category", "two thresholds", "a category in one class", "a cluster")
     grid = list(itertools.product((0.9, 0.95, 0.99), (5, 10), (False, True)))

@@ -102,6 +102,7 @@ def test_a_checkpoint_is_enough_and_thresholds_set_the_exit_status(capsys):
     path = fit("--model=ERM", "--data=LongTailedDataModule", "--data.imbalance_ratio=20")
     command = ["audit", "--ckpt_path", path, "--quick", "--max_samples=60", "--data.batch_size=30"]
     assert main([*command, "--thresholds", "accuracy >= 0"]) == 0
+    assert figures()["next_step"] == f"lightning-robust repair --ckpt_path {path} --data.batch_size 30"
     Path("saved.yaml").write_text("ckpt_path: null")
     assert main([*command, *CLEAN, "--output_dir=other", "-c", "saved.yaml"]) == 0
     counts = [row["training_count"] for row in figures()["classes"]["rows"]]
