@@ -30,6 +30,7 @@ class DataFacts:
         "input_shape",
         "class_counts",
         "num_groups",
+        "group_counts",
         "group_class_counts",
         "class_names",
         "group_names",
@@ -65,6 +66,11 @@ class DataFacts:
     def num_groups(self) -> int:
         """The number of groups, G. Raises if the data has no groups."""
         return self._require("num_groups")
+
+    @property
+    def group_counts(self) -> Tensor:
+        """Training samples per group, ``(G,)``. Raises if the data has no groups."""
+        return torch.tensor(self._require("group_counts"))
 
     @property
     def group_class_counts(self) -> Tensor:
@@ -120,7 +126,10 @@ class DataFacts:
                     self._known.setdefault(size, len(self._known[source]))
 
 
-_SIZES = {"num_classes": ("class_counts", "class_names"), "num_groups": ("group_class_counts", "group_names")}
+_SIZES = {
+    "num_classes": ("class_counts", "class_names"),
+    "num_groups": ("group_class_counts", "group_counts", "group_names"),
+}
 
 
 def _plain(name: str, value: Any) -> Any:

@@ -20,17 +20,17 @@ from lightning_robust.attacks._objectives import is_right
 _BOUNDS_TOLERANCE = 1e-6
 # So many logits are hardly ever all inside [0, 1] by chance.
 _ENOUGH_OUTPUTS = 20
-_UNMASK = (
+UNMASK = (
     "Look for rounding, `detach`, `no_grad`, dead units or a softmax in the network; give a step that cannot be "
     "differentiated a straight-through gradient."
 )
 _MASKED = (
     "The network's input gradient is zero, non-finite or misleading for some samples, so the attack says nothing "
-    "about them and they count as not robust. The figure for the others may still be too high. " + _UNMASK
+    "about them and they count as not robust. The figure for the others may still be too high. " + UNMASK
 )
 _MISLEADING = (
     "The network's input gradient does not predict how its loss changes, so the attack is nearly blind and the "
-    "robust accuracy may be far too high. " + _UNMASK
+    "robust accuracy may be far too high. " + UNMASK
 )
 _PROBABILITIES = (
     "The network's outputs all lie in [0, 1]. If they are probabilities, the attack is weakened and the robust "

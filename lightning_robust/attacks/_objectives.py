@@ -11,6 +11,11 @@ def is_right(logits: Tensor, labels: Tensor) -> Tensor:
     return predicted_labels(logits) == labels
 
 
+def two_logits(logit: Tensor) -> Tensor:
+    """The logits of both classes, ``(B, 2)``, from that of class 1."""
+    return F.pad(logit.reshape(-1, 1), (1, 0))
+
+
 def margin(logits: Tensor, target: Tensor) -> Tensor:
     """How far the best wrong logit is above the right one."""
     own, others = _own_and_others(logits, hard_labels(target))

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from lightning_robust._checks import number, one_of, whole_number
+from lightning_robust._passes import seed_generators
 from lightning_robust.attacks._ball import Ball
-from lightning_robust.attacks._base import Attack, Findings, check_scores
+from lightning_robust.attacks._base import UNMASK, Attack, Findings, check_scores
 from lightning_robust.attacks._isolation import Network, at_least_fp32, isolated, ordinary
 from lightning_robust.attacks._objectives import is_right, log_odds_of_error, margin, soft_margin
 
@@ -18,6 +19,10 @@ _OBJECTIVES = {"cross_entropy": log_odds_of_error, "margin": margin}
 _NOISE = 1e-4
 # Sound gradients correlate with the changes that they predict; fewer samples than this say too little.
 _LEAST_CORRELATION, _LEAST_SAMPLES = 0.5, 24
+_BLIND = (
+    "The network's input gradient is zero or non-finite for most samples of a batch, so the attack is blind and the "
+    "robust figures may be far too good. " + UNMASK
+)
 
 
 class PGD(Attack):
@@ -107,6 +112,40 @@ class PGD(Attack):
         if check_inputs:
             self._check_inputs(inputs)
         return self._best_start(model, inputs, objective, objective, start_noise)
+
+    def worst_case(
+        self, model: Network, inputs: Tensor, objective: Callable[[Tensor], Tensor], *, seed: int = 0
+    ) -> Tensor:
+        """The model's outputs where each sample's `objective` was highest, at any step or at the input itself.
+
+        This measures tasks whose samples are not simply right or wrong. It runs in fp32 or better, and with
+        `random_start` it also starts once from the input, since a random start may flip the sign of an error.
+        """
+        self._check_inputs(inputs)
+        with isolated(model, inputs.device, full_precision=True):
+            seed_generators(seed, inputs.device)
+            ball = Ball(at_least_fp32(ordinary(inputs)), self.eps, self.norm, self.bounds)
+            generator = torch.Generator().manual_seed(seed)
+            with torch.no_grad():
+                worst = model(ball.centre.clone())
+                highest = objective(worst).nan_to_num(torch.inf)
+            has_gradient = torch.full_like(highest, self.eps == 0, dtype=torch.bool)
+            for start in range((1 + self.restarts * self.random_start) * (self.eps > 0)):
+                points = ball.uniform_start(generator) if start else ball.centre
+                for step in range(self.steps + 1):
+                    points = points.detach().requires_grad_(step < self.steps)
+                    values = objective(outputs := model(points.clone()))
+                    is_worse = (reached := values.detach().nan_to_num(torch.inf)) > highest
+                    worst = torch.where(is_worse.view(-1, *[1] * (worst.ndim - 1)), outputs.detach(), worst)
+                    highest = torch.maximum(reached, highest)
+                    if (gradient := _input_gradient(values, points)) is not None:
+                        slopes = gradient.flatten(1).abs().amax(1)
+                        has_gradient |= (slopes > 0) & slopes.isfinite()
+                        points = ball.step(points.detach(), gradient, self._step_length)
+        # A single sample may have nothing to attack, such as an image whose pixels are all ignored.
+        if 2 * has_gradient.sum() < len(has_gradient):
+            warnings.warn(_BLIND, stacklevel=2)
+        return worst
 
     @property
     def _step_length(self) -> float:

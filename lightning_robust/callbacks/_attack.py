@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -21,13 +21,14 @@ from lightning_robust.batch import Batch
 from lightning_robust.callbacks._clean_reference import prepare_batch
 from lightning_robust.callbacks._evaluation import EvaluationCallback, current_evaluation, unpack_for
 from lightning_robust.callbacks._records import Columns
-from lightning_robust.evaluation import AttackProbe, LoaderView, Predictor, named_loaders
+from lightning_robust.evaluation import AttackProbe, LoaderView, Predictor, WorstCaseProbe, named_loaders
 from lightning_robust.evaluation._labels import read_labels, stored_labels
 from lightning_robust.evaluation._subsets import stratified_subset
 from lightning_robust.facts import DataFacts
 from lightning_robust.losses._counts import read_counts
 from lightning_robust.metrics._robust import tail_classes
 from lightning_robust.protocols import ProvidesAttack
+from lightning_robust.tasks import Binary, Multiclass, Task
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
 _KEYS = ("robust_accuracy", "balanced_robust_accuracy", "tail_robust_accuracy")
@@ -39,11 +40,14 @@ class AttackEvaluation(EvaluationCallback):
     The module's ``forward`` must return logits. The attack runs in fp32 whatever the Trainer's precision, and a
     sample is robust only if it is also right when clean and the attack had a usable gradient.
 
+    Under a task without one class per sample, it logs each of the task's figures at the worst inputs that PGD or
+    FGSM finds, with ``robust_`` in front, as in ``robust_mae``.
+
     Args:
         attack: By default PGD with 20 steps, at an adversarial method's own budget and otherwise at 8/255.
         max_samples: Attack a subset of this size, the same one every time. For costly attacks. It is drawn from
             every class and group, and weighted so that the figures are unbiased. Of a stream without a length, the
-            first samples are attacked.
+            first samples are attacked. Under a task without classes it is a plain random subset.
         stages: Where to run.
         dataloaders: The indices of the dataloaders to attack, if there are several. All by default.
         class_counts: Training samples per class, which say what the tail is. By default the module's or the
@@ -81,6 +85,8 @@ class AttackEvaluation(EvaluationCallback):
         self.seed = whole_number("seed", seed, at_least=0)
         self.attacks_used: tuple[str, ...] = ()
         self._loader_index = 0
+        # The module's task, if its samples have no one class.
+        self._task: Task | None = None
         # By dataloader: whether the subset is still to be attacked, and the subset itself.
         self._due: set[int] = set()
         self._subsets: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
@@ -89,6 +95,13 @@ class AttackEvaluation(EvaluationCallback):
         self._subsets.clear()
         if self._has_default_attack:
             self.attack = pl_module.evaluation_attack() if isinstance(pl_module, ProvidesAttack) else PGD(steps=20)
+        task = getattr(pl_module, "task", None)
+        self._task = task if isinstance(task, Task) and not isinstance(task, Multiclass | Binary) else None
+        if self._task is not None and not (isinstance(self.attack, PGD) and self.attack.loss != "margin"):
+            raise ValueError(
+                f"This attack needs one class per sample, and the task is {type(task).__name__}. Use PGD or FGSM "
+                "with the default `loss`."
+            )
         for other in trainer.callbacks:  # type: ignore[attr-defined]
             is_twin = other is not self and isinstance(other, AttackEvaluation) and other.name == self.name
             if is_twin and set(other.stages) & set(self.stages):
@@ -99,7 +112,7 @@ class AttackEvaluation(EvaluationCallback):
         # any other failure costs the tail's figure rather than the run.
         facts, dataset = getattr(pl_module, "facts", None), getattr(trainer.train_dataloader, "dataset", None)
         can_count = isinstance(facts, DataFacts) and dataset is not None and not isinstance(dataset, IterableDataset)
-        if self.class_counts is None and can_count:
+        if self.class_counts is None and can_count and self._task is None:
             with suppress(ValueError, RuntimeError):
                 _ = facts.class_counts  # type: ignore[union-attr]
 
@@ -109,6 +122,8 @@ class AttackEvaluation(EvaluationCallback):
 
     def measure(self, module: LightningModule, batch: Batch, positions: Tensor, stage: str) -> Columns:
         trainer = module.trainer
+        if self._task is not None:
+            return self._worst_case(module, batch, positions)
         if self.max_samples is None:
             return self._attack(module, batch, positions)
         if _has_length(self._loader(trainer, self._loader_index)) and not trainer.sanity_checking:
@@ -129,6 +144,9 @@ class AttackEvaluation(EvaluationCallback):
     on_test_epoch_end = on_validation_epoch_end
 
     def summarise(self, module: LightningModule, columns: Columns, stage: str) -> Mapping[str, Tensor | float]:
+        if self._task is not None:
+            prefix = "robust_" if self.name is None else f"{self.name}_robust_"
+            return {prefix + key: value for key, value in self._task.summarise(columns).items()} if columns else {}
         keys = [key if self.name is None else f"{self.name}_{key}" for key in _KEYS]
         if "robust" not in columns:
             return dict.fromkeys(keys, torch.nan)
@@ -160,6 +178,20 @@ class AttackEvaluation(EvaluationCallback):
         columns = probe.measure(Predictor(module), batch, positions)
         self.attacks_used = probe.names
         return {**columns, "target": hard_labels(batch.target)}
+
+    def _worst_case(self, module: LightningModule, batch: Batch, positions: Tensor) -> Columns:
+        if self.max_samples is not None:
+            loader, turns = self._loader(module.trainer, self._loader_index), positions
+            if _has_length(loader) and hasattr(loader, "dataset") and not module.trainer.sanity_checking:
+                size = max(len(LoaderView(loader).positions), int(positions.max()) + 1)
+                turns = torch.randperm(size, generator=torch.Generator().manual_seed(self.seed))[positions]
+            if not (chosen := turns < self.max_samples).any():
+                return {}
+            batch, positions = batch.select(chosen), positions[chosen]
+        probe = WorstCaseProbe(cast(PGD, self.attack), self.seed)
+        self.attacks_used = (type(self.attack).__name__.lower(),)
+        columns = probe.measure(Predictor(module), batch, positions)
+        return columns if batch.group is None else {**columns, "group": batch.group}
 
     def _attack_subset(self, module: LightningModule, index: int) -> None:
         trainer: Any = module.trainer

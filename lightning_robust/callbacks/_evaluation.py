@@ -13,6 +13,8 @@ from lightning_robust.callbacks._records import Columns, Records, log_key
 from lightning_robust.evaluation import Predictor
 from lightning_robust.facts import declares_groups
 
+_IN_PROGRESS_BAR = ("balanced_accuracy", "worst_class_accuracy", "macro_f1", "mae", "mean_iou", "perplexity")
+
 
 class EvaluationCallback(Callback):
     """Measures each real sample in validation and test, then logs a summary that is the same on all ranks."""
@@ -100,7 +102,7 @@ def log_figures(module: LightningModule, figures: Mapping[str, Tensor | float], 
         module.log(
             log_key(stage, metric, loaders, loader_index),
             torch.as_tensor(value, dtype=torch.float32, device=module.device),
-            prog_bar=loader_index == 0 and metric in ("balanced_accuracy", "worst_class_accuracy"),
+            prog_bar=loader_index == 0 and metric in _IN_PROGRESS_BAR,
             add_dataloader_idx=False,
             # The mean of equal values changes nothing, but keeps Lightning from warning under DDP.
             sync_dist=True,

@@ -120,7 +120,7 @@ class _CLI(LightningCLI):
         if not batches or isinstance(batches[0], list):
             raise ValueError("`predict` needs exactly one dataloader, with at least one sample.")
         path, dataset = self.config.predict.output, getattr(self.trainer.predict_dataloaders, "dataset", None)
-        count = write_predictions(path, batches, self.model.facts.class_names, dataset)
+        count = write_predictions(path, batches, self.model.task, self.model.facts.class_names, dataset)
         print(f"Wrote {count} predictions to {printable(str(path))}")
         if skipped := getattr(source_backed(self.datamodule), "skipped", ()):
             print(f"Left out {len(skipped)} damaged file(s):", *map(printable, skipped), sep="\n  ", file=sys.stderr)

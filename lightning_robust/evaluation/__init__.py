@@ -1,7 +1,14 @@
 """The one evaluation engine: a view of a loader, probes, tallies and intervals. It knows no Trainer."""
 
 from lightning_robust.evaluation._predictor import Predictor
-from lightning_robust.evaluation._probes import AttackProbe, CleanProbe, CorruptionProbe, DriftProbe, Probe
+from lightning_robust.evaluation._probes import (
+    AttackProbe,
+    CleanProbe,
+    CorruptionProbe,
+    DriftProbe,
+    Probe,
+    WorstCaseProbe,
+)
 from lightning_robust.evaluation._scores import mean_figure, paired
 from lightning_robust.evaluation._tally import Tally
 from lightning_robust.evaluation._view import LoaderView, named_loaders
@@ -15,6 +22,7 @@ __all__ = [
     "Predictor",
     "Probe",
     "Tally",
+    "WorstCaseProbe",
     "mean_figure",
     "named_loaders",
     "paired",

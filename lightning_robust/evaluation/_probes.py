@@ -1,24 +1,28 @@
 """What is measured of each sample. Whatever is random is keyed by the sample, never by its batch or rank."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_robust._checks import number, one_of, whole_number
-from lightning_robust.attacks import Attack
-from lightning_robust.batch import Batch
+from lightning_robust.attacks import PGD, Attack
+from lightning_robust.attacks._isolation import ordinary
+from lightning_robust.attacks._objectives import two_logits
+from lightning_robust.batch import Batch, map_inputs
 from lightning_robust.corruptions._suite import Suite
 from lightning_robust.evaluation._predictor import Predictor
 from lightning_robust.metrics._drift import layer_energies
 from lightning_robust.models._activations import first_tensor
 from lightning_robust.nuisance import Covariance
 from lightning_robust.nuisance._probes import Probes
+from lightning_robust.tasks import Binary
 from lightning_robust.tasks._base import Columns, Task
+from lightning_robust.tasks._network import continuous_part, with_continuous_part
 
 
 class Probe:
@@ -91,17 +95,59 @@ class AttackProbe(Probe):
     names: tuple[str, ...] = field(default=(), init=False)
 
     def measure(self, predictor: Predictor, batch: Batch, positions: Tensor) -> Columns:
-        if batch.target.ndim > 1:
+        inputs, is_binary = continuous_part(batch.inputs), isinstance(predictor.task, Binary)
+        if isinstance(batch.inputs, Mapping) and len(batch.inputs) > 1 and len(inputs) > 1:
+            # An attack drops samples as it goes, and the other inputs could not follow.
+            alone = (slice(row, row + 1) for row in range(len(inputs)))
+            parts = [self.measure(predictor, batch.select(row), positions[row]) for row in alone]
+            return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        if batch.target.ndim > 1 or is_binary:
             predictor.task.check_targets(predictor(batch.inputs), batch.target)
-        inputs = batch.inputs.clamp(0, 1) if self.clamps else batch.inputs
-        first = self.attacks[0].evaluate(predictor, inputs, batch.target, seed=self.seed)
+        network = _Attacked(predictor, batch.inputs, two_logits if is_binary else nn.Identity())
+        inputs = inputs.clamp(0, 1) if self.clamps else inputs
+        first = self.attacks[0].evaluate(network, inputs, batch.target, seed=self.seed)
         robust, masked, self.names = [first.robust], first.masked.clone(), first.attacks
         for attack in self.attacks[1:]:
             robust.append(holds := robust[-1].clone())
             if len(rows := holds.nonzero()[:, 0]):
-                result = attack.evaluate(predictor, inputs[rows], batch.target[rows], seed=self.seed)
+                result = attack.evaluate(network, inputs[rows], batch.target[rows], seed=self.seed)
                 holds[rows], masked[rows] = result.robust, result.masked
         return {"correct": first.correct, "robust": torch.stack(robust, 1), "masked": masked}
+
+
+@dataclass
+class WorstCaseProbe(Probe):
+    """The task's scores at the worst input that `attack` finds, for tasks whose samples are not just right or wrong."""
+
+    attack: PGD
+    seed: int = 0
+    #: Whether the inputs are pixels, which resizing may have pushed just outside [0, 1].
+    clamps: bool = False
+
+    def measure(self, predictor: Predictor, batch: Batch, positions: Tensor) -> Columns:
+        task, inputs = predictor.task, continuous_part(batch.inputs)
+        task.check_targets(predictor(batch.inputs), batch.target)
+        with torch.inference_mode(False):
+            target = ordinary(batch.target)
+        outputs = self.attack.worst_case(
+            _Attacked(predictor, batch.inputs, nn.Identity()),
+            inputs.clamp(0, 1) if self.clamps else inputs,
+            lambda outputs: task.attack_objective(outputs, target),
+            seed=self.seed,
+        )
+        return score_outputs(task, outputs, target)
+
+
+class _Attacked(nn.Module):
+    """`predictor` as a function of the continuous part of `inputs`."""
+
+    def __init__(self, predictor: Predictor, inputs: Any, finish: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        with torch.inference_mode(False):
+            self.predictor, self.inputs, self.finish = predictor, map_inputs(ordinary, inputs), finish
+
+    def forward(self, part: Tensor) -> Tensor:
+        return self.finish(self.predictor(with_continuous_part(self.inputs, part)))
 
 
 class DriftProbe(Probe):

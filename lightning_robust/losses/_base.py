@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.modules.loss import _Loss
 
 from lightning_robust._checks import number
 from lightning_robust.facts import DataFacts
@@ -35,8 +37,15 @@ class CrossEntropyLoss(Criterion):
 
 
 def per_sample_losses(criterion: LossFunction, logits: Tensor, target: Tensor) -> Tensor:
-    """Call `criterion`, and refuse a result that is not one loss per sample."""
+    """Call `criterion`, and refuse a result that is not one loss per sample.
+
+    torch's own losses give one for each label, value or pixel, and those are averaged.
+    """
+    if isinstance(criterion, _Loss) and logits.shape[1:] == (1,):
+        target = target.reshape(logits.shape).to(torch.promote_types(logits.dtype, torch.float32))
     losses = criterion(logits, target)
+    if isinstance(criterion, _Loss) and losses.ndim > 1 and losses.shape == target.shape:
+        losses = losses.flatten(1).mean(1)
     if not isinstance(losses, Tensor) or losses.shape != logits.shape[:1]:
         shape = tuple(getattr(losses, "shape", ()))
         raise ValueError(

@@ -1,6 +1,7 @@
 """FairSAM's sample weights: each group gets the same total, and within it sharper samples get more."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch.func import functional_call
 
 from lightning_robust._checks import number
 from lightning_robust._passes import forked_rng, frozen_statistics
+from lightning_robust.batch import map_inputs
 from lightning_robust.losses._base import CrossEntropyLoss, per_sample_losses
 
 _SMALLEST_SLOPE = 1e-4
@@ -68,7 +70,7 @@ def first_order_sharpness(losses: Tensor, logits: Tensor, features: Tensor, rho:
 @torch.no_grad()
 def second_order_sharpness(
     model: nn.Module,
-    inputs: Tensor,
+    inputs: Any,
     target: Tensor,
     *,
     criterion: Callable[[Tensor, Tensor], Tensor] | None = None,
@@ -82,13 +84,13 @@ def second_order_sharpness(
     probe_std = number("probe_std", probe_std, above=0)
     criterion = CrossEntropyLoss() if criterion is None else criterion
     state = {name: _at_least_float32(value) for name, value in (*model.named_parameters(), *model.named_buffers())}
-    with forked_rng(inputs.device):
+    with forked_rng(target.device):
         probe = {name: torch.randn_like(state[name]) for name, own in model.named_parameters() if own.requires_grad}
 
     def losses_at(step: float) -> Tensor:
         moved = {name: state[name].add(direction, alpha=step) for name, direction in probe.items()}
-        with frozen_statistics(model), forked_rng(inputs.device), torch.autocast(inputs.device.type, enabled=False):
-            logits = functional_call(model, {**state, **moved}, (_at_least_float32(inputs),))
+        with frozen_statistics(model), forked_rng(target.device), torch.autocast(target.device.type, enabled=False):
+            logits = functional_call(model, {**state, **moved}, (map_inputs(_at_least_float32, inputs),))
             return per_sample_losses(criterion, logits, _at_least_float32(target))
 
     ahead, behind, here = losses_at(probe_std), losses_at(-probe_std), losses_at(0.0)

@@ -17,7 +17,7 @@ from lightning_robust.facts import DataFacts
 from lightning_robust.tasks import Task
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
-COUNTS = ("class_counts", "group_class_counts")
+COUNTS = ("class_counts", "group_counts", "group_class_counts")
 
 
 def declared_facts(datamodule: Any, *, private: bool) -> dict[str, Any]:
@@ -88,6 +88,8 @@ class Discovery:
         if groups is not None:
             found["num_groups"] = num_groups = self._num_groups or int(groups.max()) + 1
             indices_in_range("group", groups, num_groups)
+            if wanted == "group_counts":
+                found[wanted] = groups.bincount(minlength=num_groups)
         if (labels := self._task.classes(target)) is not None:
             num_classes = self._count_classes()
             indices_in_range("label", labels, num_classes)
@@ -95,7 +97,7 @@ class Discovery:
             if groups is not None:
                 cells = (groups * num_classes + labels).bincount(minlength=num_groups * num_classes)
                 found["group_class_counts"] = cells.view(num_groups, num_classes)
-        elif wanted in COUNTS:
+        elif "class_counts" in wanted:
             raise ValueError(
                 f"The criterion or a penalty needs `{wanted}`, and the task {type(self._task).__name__} has no "
                 "classes. Leave it out."

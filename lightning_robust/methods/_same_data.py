@@ -19,7 +19,7 @@ _DIFFERENT_ENCODINGS = (
     "Audit each alone, or train both with the same data settings."
 )
 #: The facts that describe one training set, and not the network.
-TALLIES = ("class_counts", "group_class_counts", "num_groups", "group_names", "group_attributes")
+TALLIES = ("class_counts", "group_counts", "group_class_counts", "num_groups", "group_names", "group_attributes")
 
 
 def restore_data(records: Sequence[RunRecord], datamodule: Any, *, training: bool = False) -> None:

@@ -32,6 +32,7 @@ from lightning_robust.methods._same_data import (
     held_out_notes,
     record_loaders,
 )
+from lightning_robust.methods._task_support import check_method
 from lightning_robust.models._adapters import merge_adapters
 from lightning_robust.models._adjusted import AdjustedLogits
 from lightning_robust.models._build import UnbuiltNetwork
@@ -40,8 +41,8 @@ from lightning_robust.models._identity import base_weights, without_base
 from lightning_robust.models._spec import NetworkSpec
 from lightning_robust.models._text import encode_batch, encode_inputs
 from lightning_robust.protocols import SourceBacked, is_private, source_backed
-from lightning_robust.tasks import Multiclass, Task
-from lightning_robust.tasks._names import as_task, check_suits
+from lightning_robust.tasks import Task
+from lightning_robust.tasks._names import as_task, check_suits, check_trained_for
 
 _NETWORK_ARGUMENTS = ("model", "pretrained", "model_options")
 
@@ -72,6 +73,11 @@ class TaskModule(LightningModule):
         self._records = Records()
         self._reached: set[str] = set()
         self.register_state_dict_post_hook(_attach_record)
+
+    @classmethod
+    def serves(cls, task: str | Task) -> bool:
+        """Whether the method can train for `task`."""
+        return isinstance(as_task(task), cls.supported_tasks)
 
     @property
     def head(self) -> str | None:
@@ -155,7 +161,7 @@ class TaskModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         stage = getattr(stage, "value", stage)
-        self._check_task()
+        check_method(type(self), self.task)
         own = self.facts.known()
         if stage == "fit" and self._counts_from == "fit":
             # The network is tied to its classes and inputs, but a further fit counts its own data.
@@ -209,17 +215,6 @@ class TaskModule(LightningModule):
         super().train(mode)
         self.network_spec.set_modes(self.model, mode)
         return self
-
-    def _check_task(self) -> None:
-        if not isinstance(self.task, self.supported_tasks):
-            from lightning_robust import methods
-
-            shipped = [getattr(methods, name) for name in methods.__all__ if name != "RobustModule"]
-            serving = [method.__name__ for method in shipped if isinstance(self.task, method.supported_tasks)]
-            raise ValueError(
-                f"{type(self).__name__} serves {' and '.join(task.__name__ for task in self.supported_tasks)} only, "
-                f"and the task is {type(self.task).__name__}. Use one of {', '.join(sorted(serving))}."
-            )
 
     def _meet_data(self, trained: Mapping[str, Any], stage: str) -> dict[str, Any]:
         """Have the DataModule encode and divide its data as in training, and return the facts that it then declares.
@@ -277,7 +272,7 @@ class TaskModule(LightningModule):
 
     def predict_step(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         """The task's predictions, such as class probabilities ``(B, K)``."""
-        return self.task.predict(self.task.outputs(self, self.unpack_inputs(batch)))
+        return self.task.predictions(self, self.unpack_inputs(batch))
 
     def _checked(self, returned: Any, target: Tensor) -> Tensor:
         """The outputs in what the network `returned`, if they go with `target`."""
@@ -299,8 +294,7 @@ class TaskModule(LightningModule):
 
     def restore(self, record: RunRecord) -> None:
         """Take over what a checkpoint recorded, and build the network that its weights belong to."""
-        if type(self.task) is Multiclass and record.task != Multiclass.__name__:
-            raise ValueError(f"The checkpoint was trained for the task {record.task}. Pass that as `task=`.")
+        check_trained_for(self.task, record.task)
         own = self.record
         self.record = replace(
             record, class_path=own.class_path, task=own.task, objects=own.objects, facts={}, base=None

@@ -13,7 +13,7 @@ from lightning_robust._checks import number
 from lightning_robust._passes import forked_rng, frozen_statistics
 from lightning_robust.attacks import PGD
 from lightning_robust.attacks._isolation import at_least_fp32
-from lightning_robust.attacks._objectives import margin, soft_margin
+from lightning_robust.attacks._objectives import margin, soft_margin, two_logits
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._attack import AttackEvaluation
 from lightning_robust.callbacks._evaluation import log_figures
@@ -22,7 +22,9 @@ from lightning_robust.methods.base import RobustModule
 from lightning_robust.metrics._geometry import smallest_class_angle
 from lightning_robust.penalties._simplex import class_vectors
 from lightning_robust.sharpness import PerturbedNetwork, weight_gradients
-from lightning_robust.tasks import Multiclass
+from lightning_robust.tasks import Binary, CausalLM, Multiclass, Task
+from lightning_robust.tasks._names import as_task
+from lightning_robust.tasks._network import TOKEN_METHODS, TaskNetwork, continuous_part, with_continuous_part
 
 _EVALUATION_STEPS = 20
 
@@ -31,7 +33,8 @@ class AdversarialTraining(RobustModule):
     """Train on the examples that an attack finds for each batch. Base of the other adversarial methods.
 
     Validation and test log robust accuracy under an ordinary 20-step PGD at the same budget, and the smallest
-    angle between class vectors. An `AttackEvaluation` on the Trainer replaces that attack.
+    angle between class vectors. An `AttackEvaluation` on the Trainer replaces that attack. It serves every task
+    whose inputs are continuous, and attacks the task's own loss.
 
     Args:
         model: A network or the name of one.
@@ -39,8 +42,6 @@ class AdversarialTraining(RobustModule):
         weight_perturbation: AWP's γ, usually 0.01. Each weight tensor of rank 2 or more moves by γ·‖W‖ along
             its unit gradient, and the gradient taken there updates the weights. At 0 there is no such step.
     """
-
-    supported_tasks = (Multiclass,)
 
     def __init__(
         self,
@@ -58,6 +59,17 @@ class AdversarialTraining(RobustModule):
             )
         self.attack = PGD() if attack is None else attack
         self.weight_perturbation = number("weight_perturbation", weight_perturbation, at_least=0)
+        if self.attack.loss == "margin" and not isinstance(self.task, Multiclass | Binary):
+            raise ValueError("A margin needs one class per sample. Leave out the attack's `loss`.")
+
+    @classmethod
+    def serves(cls, task: str | Task) -> bool:
+        return super().serves(task) and not isinstance(as_task(task), CausalLM)
+
+    def setup(self, stage: str) -> None:
+        if getattr(getattr(self.trainer, "datamodule", None), "modality", None) == "text":
+            raise ValueError(f"{type(self).__name__} needs continuous inputs, and the data is text. {TOKEN_METHODS}")
+        super().setup(stage)
 
     def training_loss(self, batch: Batch) -> Tensor:
         adversarial = batch._replace(inputs=self.adversarial_examples(batch))
@@ -68,7 +80,11 @@ class AdversarialTraining(RobustModule):
 
     def adversarial_examples(self, batch: Batch) -> Tensor:
         """The inputs to train on. Override this to change the attack."""
-        return self._ascend(batch, lambda logits: self._attack_loss(logits, batch.target))
+        network, part = TaskNetwork(self.model, self.task, batch.inputs), continuous_part(batch.inputs)
+        found = self._ascend(
+            batch._replace(inputs=part), lambda logits: self._attack_loss(logits, batch.target), network=network
+        )
+        return with_continuous_part(batch.inputs, found)
 
     def adversarial_loss(self, clean: Batch, adversarial: Batch, *, update: bool) -> Tensor:
         """The scalar to descend. Override this to change the loss; `update` is that of `objective`."""
@@ -84,6 +100,10 @@ class AdversarialTraining(RobustModule):
 
     def _attack_loss(self, logits: Tensor, target: Tensor, *, exact: bool = False) -> Tensor:
         """What `attack` ascends. Unless `exact`, only the direction of each sample's gradient is that loss's."""
+        if isinstance(self.task, Binary):
+            logits = two_logits(logits)
+        elif not isinstance(self.task, Multiclass):
+            return self.task.losses(logits, target)
         if self.attack.loss == "margin":
             return margin(logits, target)
         return F.cross_entropy(logits, target, reduction="none") if exact else soft_margin(logits, target)
@@ -120,7 +140,7 @@ class AdversarialTraining(RobustModule):
         Called before `objective`, it draws the same dropout masks.
         """
         with frozen_statistics(self.model), forked_rng(self.device):
-            return at_least_fp32(self.model(inputs))
+            return at_least_fp32(self.task.outputs(self.model, inputs))
 
     def _as_fitted(self, logits: Tensor) -> Tensor:
         """The logits whose softmax the criterion fits, for the other terms of a loss.
@@ -142,6 +162,8 @@ class AdversarialTraining(RobustModule):
 
     def _log_scores(self) -> None:
         super()._log_scores()
+        if not isinstance(self.task, Multiclass):
+            return
         angle: Tensor | float = torch.nan
         with suppress(ValueError):  # A network without a linear head has no class vectors.
             angle = smallest_class_angle(class_vectors(self.model, self.head))

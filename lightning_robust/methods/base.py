@@ -29,6 +29,7 @@ from lightning_robust.methods._own_step import run_own_optimizers, run_own_step
 from lightning_robust.methods._prepared_state import prepare_for_state
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
 from lightning_robust.methods._task_module import TaskModule
+from lightning_robust.methods._task_support import check_pieces
 from lightning_robust.methods._thawing import add_thawed, average_gradients
 from lightning_robust.methods._trainer_support import (
     check_whole_weights,
@@ -119,6 +120,7 @@ class RobustModule(TaskModule):
                 )
         self.criterion: LossFunction = self.task.criterion() if criterion is None else criterion
         self.penalties: Any = nn.ModuleList(penalties)
+        check_pieces([criterion, *penalties], self.task)
         self.register_load_state_dict_pre_hook(prepare_for_state)
         self.learning_rate = None if learning_rate is None else number("learning_rate", learning_rate, above=0)
         self.scheduler_interval = one_of("scheduler_interval", scheduler_interval, ("epoch", "step"))

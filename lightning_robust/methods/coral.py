@@ -15,6 +15,7 @@ from lightning_robust.facts import DataFacts
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.penalties._base import Penalty, Step
 from lightning_robust.penalties._domains import CoralPenalty, trained_features
+from lightning_robust.tasks import Binary, Multiclass, Multilabel, Regression
 
 
 class CORAL(RobustModule):
@@ -28,6 +29,9 @@ class CORAL(RobustModule):
         weight: λ. At 0 this is :class:`ERM`.
         match_means: Align the domains' mean features too.
     """
+
+    # These have one row of features per sample.
+    supported_tasks = (Multiclass, Binary, Multilabel, Regression)
 
     def __init__(
         self, model: str | nn.Module = "auto", *, weight: float = 1.0, match_means: bool = False, **kwargs: Any

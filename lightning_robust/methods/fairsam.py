@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from lightning_robust._checks import number, one_of
 from lightning_robust.batch import Batch
+from lightning_robust.losses._last_layer import last_layer_gradient_norms, recording_layers
 from lightning_robust.losses._sample_weights import (
     fair_sample_weights,
     first_order_sharpness,
@@ -16,6 +17,7 @@ from lightning_robust.methods._grouped import GroupedModule
 from lightning_robust.models._head import find_head, recording_inputs
 from lightning_robust.sharpness import perturb
 from lightning_robust.tasks import Multiclass
+from lightning_robust.tasks._network import TaskNetwork
 
 
 class FairSAM(GroupedModule):
@@ -30,8 +32,6 @@ class FairSAM(GroupedModule):
         sharpness: ``first_order`` is free. ``second_order`` costs three more forward passes, in fp32.
         probe_std: The standard deviation, per weight, of the second-order estimate's random probe.
     """
-
-    supported_tasks = (Multiclass,)
 
     def __init__(
         self,
@@ -48,9 +48,12 @@ class FairSAM(GroupedModule):
         self.probe_std = number("probe_std", probe_std, above=0)
 
     def training_loss(self, batch: Batch) -> Tensor:
-        ascent = (
-            self._first_order_ascent(batch) if self.sharpness == "first_order" else self._second_order_ascent(batch)
-        )
+        if self.sharpness == "second_order":
+            ascent = self._second_order_ascent(batch)
+        elif isinstance(self.task, Multiclass):
+            ascent = self._first_order_ascent(batch)
+        else:
+            ascent = self._last_layer_ascent(batch)
         return self.objective(perturb(self.model, self.scaled(ascent), self.rho), batch)
 
     def task_loss(self, logits: Tensor, batch: Batch) -> Tensor:
@@ -70,12 +73,27 @@ class FairSAM(GroupedModule):
         with recording_inputs(head) as seen:
             return self.objective(self.model, batch, update=False, task_loss=weighted_loss)
 
+    def _last_layer_ascent(self, batch: Batch) -> Tensor:
+        """The first-order estimate where the last layer may see many rows of a sample: tokens, pixels or answers."""
+
+        def weighted_loss(logits: Tensor, batch: Batch) -> Tensor:
+            losses = self.sample_losses(logits, batch.target)
+            sharpness = losses.detach() + self.rho * last_layer_gradient_norms(losses, calls)
+            return _weighted_mean(losses, fair_sample_weights(sharpness, self._groups(batch)))
+
+        with recording_layers(self.model if self.head is None else find_head(self.model, self.head)) as calls:
+            return self.objective(self.model, batch, update=False, task_loss=weighted_loss)
+
     def _second_order_ascent(self, batch: Batch) -> Tensor:
         def weighted_loss(logits: Tensor, batch: Batch) -> Tensor:
             return _weighted_mean(self.sample_losses(logits, batch.target), weights)
 
         sharpness = second_order_sharpness(
-            self.model, batch.inputs, batch.target, criterion=self._checked_losses, probe_std=self.probe_std
+            TaskNetwork(self.model, self.task),
+            batch.inputs,
+            batch.target,
+            criterion=self._checked_losses,
+            probe_std=self.probe_std,
         )
         weights = fair_sample_weights(sharpness, self._groups(batch), uniform_share=0.0)
         return self.objective(self.model, batch, update=False, task_loss=weighted_loss)

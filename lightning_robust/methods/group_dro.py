@@ -1,6 +1,6 @@
 """Group distributionally robust optimisation (Sagawa et al., 2020)."""
 
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +36,8 @@ class GroupDRO(GroupedModule):
         super().__init__(model, **kwargs)
         self.step_size = number("step_size", step_size, at_least=0)
         self.by = one_of("by", by, ("group", "group_and_label"))
+        if by == "group_and_label" and not self.task.has_classes:
+            raise ValueError(f"The task {type(self.task).__name__} has no classes to group by. Use by='group'.")
         # As logarithms, weights that have become tiny can still recover.
         self.register_buffer("log_weights", torch.empty(0))
         resize_buffers_on_load(self)
@@ -57,9 +59,7 @@ class GroupDRO(GroupedModule):
     def task_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         losses, cells = self.sample_losses(logits, batch.target).float(), self._groups(batch)
         if self.by == "group_and_label":
-            if (labels := self.task.classes(batch.target)) is None:
-                raise ValueError(f"The task {type(self.task).__name__} has no classes to group by. Use by='group'.")
-            cells = cells * self.log_weights.shape[1] + labels
+            cells = cells * self.log_weights.shape[1] + cast(Tensor, self.task.classes(batch.target))
         own = losses.new_zeros(2, self.log_weights.numel())
         sums, sizes = sum_over_ranks(own.index_add(1, cells, torch.stack([losses.detach(), torch.ones_like(losses)])))
         # Under true half precision the buffer was cast with the module, and would round its small steps away.

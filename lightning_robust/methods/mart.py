@@ -9,6 +9,7 @@ from lightning_robust._checks import number
 from lightning_robust.attacks._objectives import hard_labels
 from lightning_robust.batch import Batch
 from lightning_robust.methods.adversarial_training import AdversarialTraining, kl_divergence
+from lightning_robust.tasks import Multiclass
 
 
 class MART(AdversarialTraining):
@@ -18,6 +19,8 @@ class MART(AdversarialTraining):
         model: A network or the name of one.
         kl_weight: λ.
     """
+
+    supported_tasks = (Multiclass,)
 
     def __init__(self, model: str | nn.Module = "auto", *, kl_weight: float = 5.0, **kwargs: Any) -> None:
         super().__init__(model, **kwargs)

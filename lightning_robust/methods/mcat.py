@@ -23,6 +23,7 @@ from lightning_robust.metrics._geometry import off_manifold_drift
 from lightning_robust.models import find_head, forward_with_features
 from lightning_robust.models._head import recording_inputs
 from lightning_robust.penalties._simplex import SimplexGeometryPenalty
+from lightning_robust.tasks import Multiclass
 
 # torch.multinomial draws all of a fit's batches at once.
 _MOST_GENERATOR_STEPS = 100_000
@@ -46,6 +47,8 @@ class MCAT(AdversarialTraining):
         generator_steps: Adam steps per fit of the generators.
         search_steps: Gradient steps on z for each distance.
     """
+
+    supported_tasks = (Multiclass,)
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ from lightning_robust.methods.adversarial_training import AdversarialTraining
 from lightning_robust.metrics._robust import tail_classes
 from lightning_robust.models import find_head
 from lightning_robust.models._head import recording_inputs
+from lightning_robust.tasks import Multiclass
 
 
 class REAT(AdversarialTraining):
@@ -36,6 +37,8 @@ class REAT(AdversarialTraining):
         tail_weight: The weight of the feature term. At 0 this is adversarial training with Balanced Softmax.
         attack_with_batch_statistics: Attack in training mode, where BatchNorm lets the class weights matter.
     """
+
+    supported_tasks = (Multiclass,)
 
     # Row 0 counts the last epoch's adversarial predictions, row 1 the present epoch's.
     predicted_counts: Tensor

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from lightning_robust._buffers import resize_buffers_on_load
 from lightning_robust.batch import Batch
 from lightning_robust.methods._grouped import GroupedModule
-from lightning_robust.tasks import Multiclass
 
 
 class Reweighing(GroupedModule):
@@ -16,9 +15,10 @@ class Reweighing(GroupedModule):
 
     The weights, ``cell_weights`` of shape ``(G, K)``, come from the training set's counts. A pair that does not
     occur there has the weight 1. Where group and label are independent already, this is :class:`ERM`.
-    """
 
-    supported_tasks = (Multiclass,)
+    Under a task that has no one label per sample, such as regression, every group gets the same total weight, and
+    ``cell_weights`` has shape ``(G, 1)``.
+    """
 
     cell_weights: Tensor
 
@@ -28,15 +28,24 @@ class Reweighing(GroupedModule):
         resize_buffers_on_load(self)
 
     def prepare(self) -> None:
-        counts = self.facts.group_class_counts.double()
+        if self.task.has_classes:
+            counts = self.facts.group_class_counts.double()
+            wanted = counts.sum(1, keepdim=True) * counts.sum(0) / counts.sum()
+        else:
+            counts = self.facts.group_counts.double()[:, None]
+            wanted = counts[counts > 0].mean()
         super().prepare()
-        independent = counts.sum(1, keepdim=True) * counts.sum(0) / counts.sum()
-        self.cell_weights = torch.where(counts > 0, independent / counts, 1.0).to(self.cell_weights)
+        self.cell_weights = torch.where(counts > 0, wanted / counts, 1.0).to(self.cell_weights)
 
     def training_loss(self, batch: Batch) -> Tensor:
         return self.objective(self.model, batch)
 
     def task_loss(self, logits: Tensor, batch: Batch) -> Tensor:
         by_label, target = self.cell_weights[self._groups(batch)], batch.target
-        weights = by_label.gather(1, target[:, None])[:, 0] if target.ndim == 1 else (by_label * target).sum(1)
+        if (labels := self.task.classes(target)) is None:
+            weights = by_label[:, 0]
+        elif target.shape == by_label.shape:
+            weights = (by_label * target).sum(1)
+        else:
+            weights = by_label.gather(1, labels[:, None])[:, 0]
         return (weights * self.sample_losses(logits, target)).mean()

@@ -11,6 +11,7 @@ from lightning_robust.losses._counts import ClassCounts
 from lightning_robust.methods.adversarial_training import AdversarialTraining, kl_divergence
 from lightning_robust.models._cosine import use_cosine_head
 from lightning_robust.models._head import find_heads
+from lightning_robust.tasks import Multiclass
 
 
 class RoBal(AdversarialTraining):
@@ -29,6 +30,8 @@ class RoBal(AdversarialTraining):
         prediction_prior_scale: τ_p.
         kl_weight: α.
     """
+
+    supported_tasks = (Multiclass,)
 
     def __init__(
         self,

@@ -16,6 +16,7 @@ from lightning_robust.losses._balanced_softmax import BalancedSoftmaxLoss
 from lightning_robust.methods._balanced_draws import BalancedDraws
 from lightning_robust.methods._stages import training_length
 from lightning_robust.methods.adversarial_training import AdversarialTraining, kl_divergence
+from lightning_robust.tasks import Multiclass
 
 
 class SelfDistillation(AdversarialTraining):
@@ -30,6 +31,8 @@ class SelfDistillation(AdversarialTraining):
         teacher_fraction: The first part of the optimizer steps, which is given to the teacher.
         distillation_weight: α.
     """
+
+    supported_tasks = (Multiclass,)
 
     has_teacher: Tensor
 

@@ -11,6 +11,7 @@ from lightning_robust.attacks._isolation import at_least_fp32
 from lightning_robust.batch import Batch
 from lightning_robust.methods._stages import training_length
 from lightning_robust.methods.adversarial_training import AdversarialTraining
+from lightning_robust.tasks import Multiclass
 
 
 class TAET(AdversarialTraining):
@@ -26,6 +27,8 @@ class TAET(AdversarialTraining):
         variance_weight: β.
         share_weight: γ.
     """
+
+    supported_tasks = (Multiclass,)
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from lightning_robust._checks import number
 from lightning_robust._passes import evaluation_mode, forked_rng
 from lightning_robust.batch import Batch
 from lightning_robust.methods.adversarial_training import AdversarialTraining, kl_divergence
+from lightning_robust.tasks import Multiclass
 
 # At the clean input itself the divergence has no gradient.
 _START_NOISE = 0.001
@@ -24,6 +25,8 @@ class TRADES(AdversarialTraining):
         model: A network or the name of one.
         kl_weight: β. At 0 this is :class:`ERM`.
     """
+
+    supported_tasks = (Multiclass,)
 
     def __init__(self, model: str | nn.Module = "auto", *, kl_weight: float = 6.0, **kwargs: Any) -> None:
         super().__init__(model, **kwargs)

@@ -4,6 +4,7 @@ from lightning_robust.models._adapters import Adapter, BiasOnly, LoRA
 from lightning_robust.models._build import build_model
 from lightning_robust.models._cosine import CosineHead, use_cosine_head
 from lightning_robust.models._head import find_head, find_layer, forward_with_features
+from lightning_robust.models._segmenter import Segmenter
 from lightning_robust.models._timm import TimmClassifier
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "BiasOnly",
     "CosineHead",
     "LoRA",
+    "Segmenter",
     "TimmClassifier",
     "build_model",
     "find_head",

@@ -15,6 +15,7 @@ from lightning_robust.models._builtin import BUILT_IN
 from lightning_robust.models._head import find_heads
 from lightning_robust.models._hugging_face import is_hugging_face, modality_of
 from lightning_robust.models._identity import frozen_digests
+from lightning_robust.models._segmenter import Segmenter
 from lightning_robust.tasks import Task
 
 
@@ -74,12 +75,15 @@ class NetworkSpec:
         is_base = self.name is None
         if self.name is not None and (sizes := self._sizes(self.name, facts, task)) != self.sizes:
             options: dict[str, Any] = {"pretrained": self.pretrained, **self.options}
+            make: Callable[..., nn.Module] = build_model
             if is_hugging_face(self.name):
                 options["task"] = self.task or task.name
+            elif task.name == "segmentation":
+                make = Segmenter
             elif self.pretrained and has_whole_images:
                 options.setdefault("preprocessing", "published")
             shape, width = task.network_input_shape(sizes[0]), task.num_outputs(sizes[1])
-            network = inherit(build_model(self.name, shape, width, download=download, **options).to(dtype))
+            network = inherit(make(self.name, shape, width, download=download, **options).to(dtype))
             self.sizes, self.is_built, is_base = sizes, False, download
         if not self.is_built:
             if self.last_head_only and self.head is None and len(heads := _heads(network)) > 1:

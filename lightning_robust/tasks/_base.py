@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from lightning_robust._labels import unwrap_logits
 from lightning_robust._mismatch import advice_for_outputs, advice_for_targets, shape_of
@@ -75,6 +76,11 @@ class Task(ABC):
         """Each sample's class ``(B,)``, for whatever counts or balances classes. None if the task has none."""
         return None
 
+    @property
+    def has_classes(self) -> bool:
+        """Whether `classes` gives any."""
+        return type(self).classes is not Task.classes
+
     # Losses and scores
 
     def criterion(self) -> Callable[[Tensor, Tensor], Tensor]:
@@ -84,6 +90,10 @@ class Task(ABC):
     @abstractmethod
     def losses(self, outputs: Tensor, target: Tensor) -> Tensor:
         """One loss per sample, ``(B,)``."""
+
+    def attack_objective(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """What an attack ascends to find each sample's worst score, ``(B,)``."""
+        return self.losses(outputs, target)
 
     @abstractmethod
     def scores(self, outputs: Tensor, target: Tensor) -> Columns:
@@ -98,6 +108,10 @@ class Task(ABC):
     def predict(self, outputs: Tensor) -> Tensor:
         """What `predict_step` returns, such as probabilities."""
         return outputs
+
+    def predictions(self, network: Callable[..., Any], inputs: Any) -> Tensor:
+        """Call `network`, and `predict`."""
+        return self.predict(self.outputs(network, inputs))
 
     def tabulate(self, predictions: Tensor, class_names: Sequence[str]) -> dict[str, list[Any]]:
         """One batch of `predict`'s results as the columns of the command line's table."""
@@ -126,6 +140,17 @@ def worst_group(columns: Columns, figure: Callable[[Columns], Tensor], *, highes
         return torch.nan
     figures = [figure(keep_rows(columns, columns["group"] == group)) for group in columns["group"].unique()]
     return torch.stack(figures).max() if highest else torch.stack(figures).min()
+
+
+def share_wrong(margins: Tensor, counted: Tensor) -> Tensor:
+    """Each sample's share of `counted` parts with a negative margin, and a gradient that aims at the others.
+
+    A plain loss spends an attack's budget on labels or pixels that are wrong already.
+    """
+    is_right = margins > 0
+    slopes = torch.where(is_right, 1.0, 0.01) * F.softplus(-margins)
+    values = (~is_right).to(slopes) + (slopes - slopes.detach()).nan_to_num()
+    return (values * counted).flatten(1).sum(1) / counted.flatten(1).sum(1).clamp(min=1)
 
 
 def keep_rows(columns: Columns, rows: Tensor) -> Columns:

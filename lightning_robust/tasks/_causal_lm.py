@@ -1,6 +1,6 @@
 """The next token of a text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -88,6 +88,12 @@ class CausalLM(Task):
         """The likeliest token after each position, ``(B, T)``; -1 where the output is NaN."""
         best, tokens = outputs.max(2)
         return tokens.masked_fill(best.isnan(), -1)
+
+    def predictions(self, network: Callable[..., Any], inputs: Any) -> Tensor:
+        """As `predict`, with -100 at the padding."""
+        tokens = super().predictions(network, inputs)
+        mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+        return tokens if mask is None else tokens.masked_fill(mask == 0, IGNORED)
 
     def tabulate(self, predictions: Tensor, class_names: Sequence[str]) -> dict[str, list[Any]]:
         return {"prediction": [" ".join(map(str, row[row != IGNORED].tolist())) for row in predictions]}

@@ -9,7 +9,15 @@ from torch.nn import functional as F
 from torchmetrics.functional.classification import binary_average_precision
 
 from lightning_robust._labels import unwrap_logits
-from lightning_robust.tasks._base import Columns, Task, full_precision, worst_group, wrong_outputs, wrong_targets
+from lightning_robust.tasks._base import (
+    Columns,
+    Task,
+    full_precision,
+    share_wrong,
+    worst_group,
+    wrong_outputs,
+    wrong_targets,
+)
 
 _TARGETS = "a row of 0s and 1s per sample, (batch, labels)"
 
@@ -48,6 +56,9 @@ class Multilabel(Task):
     def losses(self, outputs: Tensor, target: Tensor) -> Tensor:
         logits = full_precision(outputs)
         return F.binary_cross_entropy_with_logits(logits, target.to(logits.dtype), reduction="none").mean(1)
+
+    def attack_objective(self, outputs: Tensor, target: Tensor) -> Tensor:
+        return share_wrong(torch.where(target > 0.5, outputs, -outputs), torch.ones_like(target))
 
     def scores(self, outputs: Tensor, target: Tensor) -> Columns:
         columns = {"loss": self.losses(outputs, target), "logits": outputs.float(), "target": target > 0.5}

@@ -39,3 +39,11 @@ def check_suits(task: Task, datamodule: Any) -> None:
         raise ValueError(
             f"The task is {task.name!r}, and the data's targets are for {declared!r}. Pass task={declared!r}."
         )
+
+
+def check_trained_for(task: Task, trained: str) -> None:
+    """Refuse one of this library's tasks for weights that were trained for the task whose class is `trained`."""
+    if type(task) in NAMED.values() and type(task).__name__ != trained:
+        name = next((name for name, own in NAMED.items() if own.__name__ == trained), None)
+        remedy = "that as `task=`" if name is None else f"task={name!r}"
+        raise ValueError(f"The checkpoint was trained for the task {trained}. Pass {remedy}.")

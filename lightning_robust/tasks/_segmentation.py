@@ -1,5 +1,6 @@
 """One class per pixel."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning_robust.tasks._base import (
     Task,
     full_precision,
     keep_rows,
+    share_wrong,
     worst_group,
     wrong_outputs,
     wrong_targets,
@@ -59,6 +61,12 @@ class Segmentation(Task):
     def check_targets(self, outputs: Tensor, target: Tensor) -> None:
         if target.ndim != 3:
             raise wrong_targets(self, target, "masks, (batch, height, width)")
+        if outputs.shape[1] > self.ignore_index == 255:
+            warnings.warn(
+                f"Class 255 of the {outputs.shape[1]} is ignored. To train and score it, pass "
+                "task=tasks.Segmentation(ignore_index=-100).",
+                stacklevel=1,
+            )
         if (highest := int(self._labels(target).max())) >= outputs.shape[1]:
             raise ValueError(
                 f"A mask holds the label {highest}, out of range for {outputs.shape[1]} classes. If it marks pixels "
@@ -72,6 +80,11 @@ class Segmentation(Task):
         labels, logits = self._labels(target), _resized(full_precision(outputs), target)
         losses = F.cross_entropy(logits, labels, ignore_index=-1, reduction="none")
         return losses.sum((1, 2)) / (labels >= 0).sum((1, 2)).clamp(min=1)
+
+    def attack_objective(self, outputs: Tensor, target: Tensor) -> Tensor:
+        labels, logits = self._labels(target)[:, None], _resized(outputs, target)
+        own = labels.clamp(min=0)
+        return share_wrong(logits.gather(1, own) - logits.scatter(1, own, -torch.inf).amax(1, True), labels >= 0)
 
     def scores(self, outputs: Tensor, target: Tensor) -> Columns:
         labels, preds = self._labels(target).flatten(1), predicted_labels(_resized(outputs, target)).flatten(1)

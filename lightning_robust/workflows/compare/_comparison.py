@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
-_LOWER_IS_BETTER = ("loss", "disparity", "parity", "odds", "error", "gap", "drift", "tdi", "norm", "epsilon", "seconds")
+_LOWER_IS_BETTER = (
+    *("loss", "disparity", "parity", "odds", "error", "gap", "drift", "tdi", "norm", "epsilon", "seconds"),
+    *("mae", "rmse", "perplexity"),
+)
 
 
 class Estimate(NamedTuple):

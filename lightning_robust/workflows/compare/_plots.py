@@ -10,7 +10,13 @@ from lightning_robust.workflows._plot_text import drawable
 from lightning_robust.workflows.compare._comparison import Comparison, Estimate, direction, shown_metrics
 from lightning_robust.workflows.compare._tables import heading, is_share
 
-_TRADE_OFFS = (("balanced_accuracy", "worst_class_accuracy"), ("accuracy", "demographic_parity"))
+_TRADE_OFFS = (
+    ("balanced_accuracy", "worst_class_accuracy"),
+    ("accuracy", "demographic_parity"),
+    ("mae", "worst_group_mae"),
+    ("mean_iou", "worst_class_iou"),
+    ("perplexity", "worst_group_perplexity"),
+)
 _BLUE, _GREY = "#1f5fa8", "#777777"
 
 

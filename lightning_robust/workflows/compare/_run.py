@@ -28,6 +28,7 @@ from lightning_robust.workflows.compare._plots import write_plots
 from lightning_robust.workflows.compare._tables import write_tables
 
 _ENTRY_KEYS = ("class_path", "init_args", "dict_kwargs", "model", "data", "trainer", "candidates")
+_HEADLINES = ("balanced_accuracy", "mean_average_precision", "mae", "mean_iou", "perplexity", "accuracy")
 _MOST_RUNS = 100_000
 _FILES = {
     "results.json": rb'{\s*"format_version": \d+,\s*"summary"',
@@ -75,7 +76,8 @@ def compare(
         output_dir: Where runs, tables and plots go.
         stage: Score on the ``test`` or the ``val`` set.
         metrics: The metrics to show. Files always hold all of them.
-        select: The validation metric, or several to average, by which candidates are chosen.
+        select: The validation metric, or several to average, by which candidates are chosen. For a task without a
+            balanced accuracy, the default is its mean average precision, MAE, mean IoU, perplexity or accuracy.
         tuning_seeds: The seeds on which candidates are tried, or how many of `seeds`.
         seeded_data_arguments: Arguments of the DataModule that take each run's seed, to vary the split too.
         progress: Report on standard error.
@@ -201,6 +203,8 @@ class _Study:
 def _selection_score(scores: Mapping[str, float] | None, select: Sequence[str]) -> float:
     if scores is None:
         return math.nan
+    if list(select) == ["balanced_accuracy"]:
+        select = [next((metric for metric in _HEADLINES if metric in scores), *select)]
     return statistics.fmean(direction(metric) * scores[one_of("select", metric, scores)] for metric in select)
 
 

@@ -11,7 +11,7 @@ from rich.text import Text
 from lightning_robust._files import printable, write_csv, write_text
 from lightning_robust.workflows.compare._comparison import Comparison, Estimate, shown_metrics
 
-_SHARES = ("accuracy", "disparity", "parity", "odds")
+_SHARES = ("accuracy", "disparity", "parity", "odds", "macro_f1", "average_precision", "_iou")
 
 
 def is_share(metric: str) -> bool:
