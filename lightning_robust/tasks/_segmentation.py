@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from lightning_robust._checks import whole_number
 from lightning_robust._labels import predicted_labels, unwrap_logits
+from lightning_robust.batch import Batch
 from lightning_robust.metrics._tally import nanmin
 from lightning_robust.tasks._base import (
     Columns,
@@ -40,6 +41,13 @@ class Segmentation(Task):
 
     def __init__(self, *, ignore_index: int = 255) -> None:
         self.ignore_index = whole_number("ignore_index", ignore_index, at_least=-(2**31))
+
+    def unpack(self, batch: Any) -> Batch:
+        unpacked = super().unpack(batch)
+        # The labels of pairs of texts have the shape of masks.
+        if isinstance(inputs := unpacked.inputs, Mapping) and "input_ids" in inputs and "pixel_values" not in inputs:
+            raise wrong_targets(self, unpacked.target, "the masks of images")
+        return unpacked
 
     def read_target(self, target: Tensor) -> Tensor:
         masks = target.squeeze(1) if isinstance(target, Tensor) and target.ndim == 4 else target

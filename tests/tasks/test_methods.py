@@ -71,7 +71,9 @@ def test_the_attack_finds_the_exact_worst_case_of_a_linear_regression():
     worst = 0.05 * INPUTS[:, 0].abs() + 0.2 * model.weight.abs().sum().item()
     logged = attacked(model, "regression", target)
     assert logged["test/robust_mae"] == pytest.approx(worst.mean().item(), rel=1e-4)
-    assert logged["test/robust_worst_group_mae"] == pytest.approx(max(worst[:10].mean(), worst[10:].mean()), rel=1e-4)
+    assert logged["test/robust_worst_group_mae"] == pytest.approx(
+        max(worst[:10].mean(), worst[10:].mean()).item(), rel=1e-4
+    )
     one = attacked(model, "regression", target, max_samples=1)["test/robust_mae"]
     assert (worst - one).abs().min() < 1e-5
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_robust import ERM, AdversarialTraining
 from lightning_robust.attacks import PGD
@@ -66,4 +67,4 @@ def test_what_does_not_go_with_a_task_is_refused(make, task, message):
 
 def test_a_missing_target_is_refused():
     with pytest.raises(ValueError, match="NaN"):
-        quiet_trainer().fit(ERM("linear", task="regression"), [(torch.ones(2, 3), torch.tensor([1.0, torch.nan]))])
+        quiet_trainer().fit(ERM("linear", task="regression"), DataLoader([(torch.ones(3), torch.nan)]))
