@@ -18,7 +18,7 @@ from lightning_robust.callbacks._clean_reference import measure_training_set, se
 from lightning_robust.callbacks._corruption_report import CorruptionReport
 from lightning_robust.callbacks._evaluation import EvaluationCallback, current_evaluation, predictor_of
 from lightning_robust.callbacks._records import Columns, is_in_order
-from lightning_robust.corruptions._corrupt import Preset, check_images
+from lightning_robust.corruptions._corrupt import Preset
 from lightning_robust.corruptions._suite import DEFAULT_CORRUPTIONS, Suite
 from lightning_robust.evaluation import CleanProbe, CorruptionProbe, LoaderView, named_loaders
 from lightning_robust.metrics._degradation import MOST_RESAMPLES, disparity_intervals, mean_corruption_error
@@ -39,7 +39,8 @@ class CorruptionEvaluation(EvaluationCallback):
     over corruptions and severities. The full table is in ``reports["val"]`` and ``reports["test"]``.
 
     Args:
-        corruptions: Names from `corruptions.CORRUPTIONS`, or ``all``, or ``common`` for the first 15.
+        corruptions: Names from `corruptions.CORRUPTIONS`, or ``all``, or ``common`` for the first 15. For a
+            DataModule of text or audio, these sets and the default stand for the corruptions of its kind.
         severities: From 1 to 5; all five by default.
         group_severities: Instead, one severity per group, by name or in order. 0 leaves a group clean.
         preset: The table of severities, as in `corruptions.corrupt`.
@@ -101,6 +102,9 @@ class CorruptionEvaluation(EvaluationCallback):
         data = getattr(trainer, "datamodule", None)
         if self.reference == "train" and stage != "fit" and data is not None:
             set_up_training_set(data, stage)
+        self._suite.use_for(getattr(data, "modality", None))
+        if self._baseline is not None and self._suite.is_substituted:
+            raise ValueError("`baseline_errors` are for corruptions of images. Name this data's own `corruptions`.")
         self._name_groups(data)
 
     def on_validation_batch_start(
@@ -108,7 +112,7 @@ class CorruptionEvaluation(EvaluationCallback):
     ) -> None:
         # Also where only the test is scored, normalised images should not come to light after all the training.
         if batch_idx == dataloader_idx == 0:
-            check_images(self.unpack(pl_module, batch).inputs)
+            self._suite.check(self.unpack(pl_module, batch).inputs)
 
     def runs_in(self, trainer: Trainer, stage: str, dataloader_idx: int) -> bool:
         if self._suite.is_released and stage != "test":
@@ -116,8 +120,8 @@ class CorruptionEvaluation(EvaluationCallback):
         return dataloader_idx == 0 and (self.during_fit or trainer.state.fn != "fit")
 
     def measure(self, module: LightningModule, batch: Batch, positions: Tensor, stage: str) -> Columns:
-        check_images(batch.inputs)
-        self._origin = self._suite.origin(batch.inputs.shape)
+        self._suite.check(batch.inputs)
+        self._origin = self._suite.origin(getattr(batch.inputs, "shape", ()))
         scores = CorruptionProbe(self._suite, self._score).measure(predictor_of(module), batch, positions)
         clean = {name: values[:, 0] for name, values in scores.items()}
         corrupted = {"hits": scores["hit"][:, 1:], "corrupted": scores["outcome"][:, 1:]}

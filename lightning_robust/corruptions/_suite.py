@@ -15,12 +15,14 @@ from lightning_robust.corruptions._corrupt import (
     PRESETS,
     SEVERITIES,
     Preset,
+    check_inputs,
     corrupt,
     corruption_names,
     modality_of,
     resolve_preset,
     severity_levels,
 )
+from lightning_robust.models._text import raw_inputs
 
 #: FairSAM's protocol: snow, noise and blur.
 DEFAULT_CORRUPTIONS = ("snow", "gaussian_noise", "gaussian_blur")
@@ -43,7 +45,7 @@ class Suite:
             raise ValueError("Both `severities` and `group_severities` are given. Leave one out.")
         one_of("preset", preset, PRESETS)
         self.preset, self.seed = preset, whole_number("seed", seed, at_least=0)
-        self.corruptions = self._for_images = corruption_names(corruptions)
+        self.corruptions = self._given_corruptions = corruption_names(corruptions)
         self._is_general = self.corruptions in (DEFAULT_CORRUPTIONS, CORRUPTIONS, CORRUPTIONS[:15])
         self.levels: Sequence[int | None] = severity_levels(SEVERITIES if severities is None else severities)
         self._given: dict[str, int] = {}
@@ -61,10 +63,17 @@ class Suite:
         """What its corruptions act on: ``image``, ``text`` or ``audio``."""
         return modality_of(self.corruptions[0])
 
+    @property
+    def is_substituted(self) -> bool:
+        """Whether `use_for` has put other corruptions in place of those given."""
+        return self.corruptions != self._given_corruptions
+
     def use_for(self, modality: str | None) -> None:
         """For data that declares text or audio, put its own corruptions in place of the default or of a whole set."""
         if self._is_general and not self.is_released:
-            self.corruptions = BY_MODALITY[modality] if modality in ("text", "audio") else self._for_images
+            self.corruptions = BY_MODALITY[modality] if modality in ("text", "audio") else self._given_corruptions
+        elif modality == "table" and self.modality != "image":
+            raise ValueError(f"The corruptions {list(self.corruptions)} are for {self.modality}, and this is a table.")
         elif modality in BY_MODALITY and modality != self.modality:
             raise ValueError(
                 f"The corruptions {list(self.corruptions)} are for {self.modality} data, and this is {modality} data. "
@@ -96,19 +105,24 @@ class Suite:
         """How many groups have a severity of their own."""
         return len(self._by_group)
 
+    def check(self, inputs: Any) -> None:
+        """Refuse inputs that its corruptions cannot act on."""
+        check_inputs(raw_inputs(inputs), self.modality)
+
     def origin(self, shape: Sequence[int]) -> str:
         return f"generated ({resolve_preset(self.preset, shape)})" if self.modality == "image" else "generated"
 
     def images(self, batch: Batch, positions: Tensor, name: str, level: int | None) -> Any:
-        """The corrupted inputs of `batch`, whose samples stand at `positions` in their dataset. Text must be raw."""
+        """The corrupted inputs of `batch`, whose samples stand at `positions` in their dataset. Text comes back raw."""
+        inputs = raw_inputs(batch.inputs)
         if level is not None:
-            return corrupt(batch.inputs, name, level, preset=self.preset, seed=self.seed, indices=positions)
+            return corrupt(inputs, name, level, preset=self.preset, seed=self.seed, indices=positions)
         if batch.group is None:
             raise ValueError("`group_severities` is given, but the batches have no groups. Use `severities`.")
         indices_in_range("group", batch.group, len(self._by_group))
         wanted = torch.tensor(self._by_group)[batch.group.cpu()]
         if self.modality == "text":
-            samples = zip(batch.inputs, wanted.tolist(), positions.tolist(), strict=True)
+            samples = zip(inputs, wanted.tolist(), positions.tolist(), strict=True)
             return [
                 corrupt(text, name, own, seed=self.seed, indices=[at]) if own else text for text, own, at in samples
             ]

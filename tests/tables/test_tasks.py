@@ -27,11 +27,6 @@ from lightning_robust.evaluation import LoaderView
 from lightning_robust.evaluation._labels import stored_labels
 
 
-@pytest.fixture(autouse=True)
-def in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def write(name, *lines):
     Path(name).write_text("\n".join(lines) + "\n", encoding="utf-8")
     return name

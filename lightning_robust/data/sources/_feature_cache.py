@@ -4,7 +4,6 @@ import hashlib
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -27,19 +26,18 @@ class FeatureCache:
     """
 
     def __init__(self, folder: str | Path, network: nn.Module, settings: Sequence[Any]) -> None:
-        library = metadata.version("transformers" if str(settings[0]).startswith("hf:") else "timm")
-        parts = [repr((_FORMAT_VERSION, library, *settings, network)), *network.state_dict().values()]
+        parts = [repr((_FORMAT_VERSION, *settings, network)), *network.state_dict().values()]
         self.path = local_path(folder) / f"features-{_digest(*parts).hex()}.sqlite"
         self._is_checked = False
 
-    def features(self, inputs: Sequence[Any] | Tensor, compute: Callable[[list[int]], Tensor]) -> Tensor:
+    def features(self, inputs: Sequence[Tensor] | Tensor, compute: Callable[[list[int]], Tensor]) -> Tensor:
         """The features of `inputs`. `compute` gives those at the positions that are not stored yet."""
         keys = [_digest(sample) for sample in inputs]
         with self._opened() as table:
             found = [table.execute("SELECT vector FROM features WHERE input = ?", (key,)).fetchone() for key in keys]
         known = {at: torch.frombuffer(bytearray(row[0]), dtype=torch.float32) for at, row in enumerate(found) if row}
         if known and not self._is_checked:
-            # Code and tokenizers are in no key, so one stored vector has to come out again.
+            # Code is in no key, so one stored vector has to come out again.
             at, stored = next(iter(known.items()))
             fresh = compute([at])[0]
             if fresh.shape != stored.shape or not (fresh - stored).norm() <= 1e-2 * fresh.norm():
