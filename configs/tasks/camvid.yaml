@@ -13,7 +13,7 @@ data:
         split: split
         image: file
         mask: "{split}annot/{frame}.png"
-        target: null
+        target: []  # The masks are the targets.
         class_names: data/camvid/classes.txt
         ignore_label: void
         size: [96, 128]

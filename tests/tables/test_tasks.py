@@ -343,7 +343,7 @@ def test_a_shift_keeps_real_targets():
         (lambda: ready(Preferences(pairs()), sampling="class_balanced"), "has no classes"),
         (lambda: Table("a.csv", target=None), "`target` is None"),
         (lambda: Table("a.csv", target="y", text="a", audio="b"), "only one of"),
-        (lambda: Table("a.csv", target="y", image="a", mask="b"), "set `target` to None"),
+        (lambda: Table("a.csv", target="y", image="a", mask="b"), "With `mask`, set"),
         (lambda: Split(torch.zeros(2, 1), [[1, 2], [0, 1]], task="multilabel"), "a row of 0 and 1"),
     ],
 )

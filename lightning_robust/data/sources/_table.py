@@ -50,8 +50,8 @@ class Table(FeatureSource):
         path: A CSV, JSON Lines, Parquet or xlsx file; or a DataFrame, an Arrow table or a Hugging Face dataset.
             With `pattern`, a folder.
         target: What to predict: a column, a condition such as ``age >= 60``, bins such as
-            ``age cut at 15, 60``, or a list of these for their intersections. None with `mask`, and with
-            `text` for a language model.
+            ``age cut at 15, 60``, or a list of these for their intersections. ``[]`` or None with `mask`, and
+            with `text` for a language model.
         group: The groups, written like `target`.
         val_path: A table with the same columns, to validate on.
         test_path: A table with the same columns, to test on.
@@ -119,6 +119,8 @@ class Table(FeatureSource):
         column_names: list[str] | None = None,
         **kwargs: Any,
     ) -> None:
+        # A config file cannot give null for a required argument, so an empty list says the same.
+        target = None if target == [] and (mask, text) != (None, None) else target
         self.image, self.text, self.audio, self.mask = image, text, audio, mask
         self.target, self.label_separator, self.class_names = target, label_separator, class_names
         super().__init__(target=target, group=group, **kwargs)
@@ -178,7 +180,7 @@ class Table(FeatureSource):
             "`image_root` is set but `image` is not. Set `image` to the column of image paths.": (
                 self.image_root is not None and kind not in ("image", "audio")
             ),
-            "With `mask`, set `image`, set `target` to None, and leave out `task` and `rename_classes`.": (
+            "With `mask`, set `image`, set `target` to [], and leave out `task` and `rename_classes`.": (
                 self.mask is not None and (self.image is None or self.target is not None or self.rename_classes)
             ),
             "`label_separator` needs some text, one `target` column, and no `task` but 'multilabel'.": lists_labels
