@@ -81,12 +81,13 @@ class FineTuning:
         original, seed = self.evaluator.subjects[0], self.evaluator.settings.seed
         subject = original.like(copy_of(original.module))
         were_trained = {weight: weight.requires_grad for weight in subject.parameters()}
-        if subject.trains_only_head or not any(were_trained.values()):
-            subject.network.requires_grad_(True)
         modes = {layer: layer.training for layer in subject.modules()}
+        subject.train()
+        if subject.trains_only_head or not any(were_trained.values()):
+            subject.network.requires_grad_(True).train()
         data = _TrainingData(self)
         method = self._method()(
-            subject.train(),
+            subject,
             criterion=BalancedSoftmaxLoss() if self._needs_prior else None,
             penalties=self._penalties(data),
             learning_rate=learning_rate,

@@ -140,11 +140,12 @@ def worst_case_head(problem: Problem) -> Iterator[Candidate]:
     rows = problem.training
     cells = rows.cells.unique(return_inverse=True)[1]
 
-    def loss(logits: Tensor) -> Tensor:
-        return soft_maximum(cell_means(F.cross_entropy(logits, rows.target, reduction="none"), cells), 0.2)
+    def loss(softness: float, logits: Tensor) -> Tensor:
+        return soft_maximum(cell_means(F.cross_entropy(logits, rows.target, reduction="none"), cells), softness)
 
-    for l2 in _L2_PATH:
-        yield _on_training("worst_case_head", {"l2": l2}, partial(rows.fit, loss, l2))
+    for l2, softness in product((0.3, 0.03, 0.001), (0.2, 0.03)):
+        fit = partial(rows.fit, partial(loss, softness), l2)
+        yield _on_training("worst_case_head", {"l2": l2, "softness": softness}, fit)
 
 
 def car_head(problem: Problem) -> Iterator[Candidate]:
