@@ -44,8 +44,13 @@ def held_out_notes(
     records: Sequence[RunRecord], datamodule: Any, loaders: Any, split: Literal["val", "test"]
 ) -> list[str]:
     """What to say of scores on `loaders`, which come from `datamodule` unless that is None."""
-    if (data := source_backed(datamodule)) is not None:
-        return data.split_notes(split)
+    is_fitted = split == "val" and any("val" in own["fitted_on"] for record in records for own in record.repairs)
+    notes = ["A repair fitted this model on validation data, so scores on the same data are too high."] * is_fitted
+    data = source_backed(datamodule)
+    return notes + (_overlap_notes(records, loaders, split) if data is None else data.split_notes(split))
+
+
+def _overlap_notes(records: Sequence[RunRecord], loaders: Any, split: Literal["val", "test"]) -> list[str]:
     stored = [part["samples"] for record in records for part in (record.split or {}).values() if "samples" in part]
     if not stored or (samples := _fingerprints(loaders)) is None:
         return []

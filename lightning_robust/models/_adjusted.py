@@ -24,8 +24,9 @@ class AdjustedLogits(nn.Module):
     def get_classifier(self) -> nn.Module:
         return self.adjustment
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        returned = self.network(*args, **kwargs)
+    def forward(self, inputs: Any = None, **named: Any) -> Any:
+        # Not `*args`, to which torch.export cannot give a dynamic batch size.
+        returned = self.network(**named) if inputs is None else self.network(inputs, **named)
         logits = unwrap_logits(returned)
         adjusted = self.adjustment(logits.reshape(-1, self.adjustment.in_features)).view(logits.shape)
         if isinstance(returned, Tensor):

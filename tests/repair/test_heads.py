@@ -42,8 +42,8 @@ def test_the_matching_penalty_gives_the_closed_form_under_squared_loss():
     data = samples()
     basis, wanted, shifts = Basis(data.features), F.one_hot(data.target).float(), torch.randn(50, 6) * torch.arange(6)
     moves = shifts @ basis.directions
-    loss = lambda z: 0.1 * (z - wanted).square().sum(1).mean()  # noqa: E731
-    head = fit_head(basis, basis(data.features), loss, 3, l2=1e-9, shift_moment=0.1 * moves.T @ moves / 50)
+    loss = lambda z: 10 * (z - wanted).square().sum(1).mean()  # noqa: E731
+    head = fit_head(basis, basis(data.features), loss, 3, l2=1e-9, shift_moment=10 * moves.T @ moves / 50)
     centred = data.features - data.features.mean(0)
     exact = torch.linalg.solve(centred.T @ centred / 300 + shifts.T @ shifts / 50, centred.T @ wanted / 300)
     assert_close(head.weight, exact.T, atol=3e-3, rtol=0)

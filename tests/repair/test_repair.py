@@ -300,7 +300,8 @@ def test_fine_tuning_uses_the_method_of_the_finding(options, objective, method):
     model, data = fragile_images()
     result = quick_repair(copy.deepcopy(model), data, fixes="fine_tune", fine_tune_steps=150, **options)
     assert (result.verdict, result.objective) == ("repaired", objective)
-    assert method in result.figures["fix"]["settings"]["methods"] and result.after.summary[objective]["value"] > 0.9
+    assert method in result.figures["fix"]["settings"]["methods"]
+    assert result.after.summary[objective]["difference"]["value"] > 0.3
 
 
 def test_no_head_is_fitted_against_an_attack():

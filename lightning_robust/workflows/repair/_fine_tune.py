@@ -1,6 +1,7 @@
 """Training the whole network further, with the library's methods for all findings at once."""
 
 import math
+import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -134,10 +135,12 @@ class FineTuning:
         if "class" in self.kinds:
             penalties.append(ConfusionSpectralPenalty(weight=0.25, norm="worst_class", frequency_offset=1.0))
         if self._corrupt is not None:
-            with self.evaluator.leaving_no_trace():
+            with self.evaluator.leaving_no_trace(), warnings.catch_warnings():
+                # Noise has no leading directions. Validation judges whether the penalty helped all the same.
+                warnings.filterwarnings("ignore", "The eigengap")
                 batches = [self.evaluator.data.prepare(raw).inputs for raw in islice(data.raw(), _COVARIANCE_BATCHES)]
                 covariance = AugmentationEstimator([self._corrupt], rank=_COVARIANCE_RANK).estimate(batches)
-            penalties.append(MatchingPenalty(covariance))
+                penalties.append(MatchingPenalty(covariance))
         return penalties
 
 

@@ -113,6 +113,12 @@ def repair(
         "seed": seed,
     }
     choose_settings(**settings)
+    if Path((origin or {}).get("ckpt_path", "")).expanduser().resolve() in {
+        Path(output_dir, name).expanduser().resolve() for name in (CHECKPOINT, WEIGHTS)
+    }:
+        raise ValueError(
+            f"The model to repair is in {output_dir}, where it would be replaced. Use another `output_dir`."
+        )
     device, working = Subject(model).device, copy_of(model)
     asked = [name for name, is_given in (("corrupted", corruptions), ("attacked", attack_budget)) if is_given]
 

@@ -121,8 +121,9 @@ class Scorer:
         figure = FIGURES[name]
         rates = self._rates(figure, outcome.smoothed, _PRIOR_SAMPLES)
         if figure.strata == "slice":
-            # A slice of one class could be lifted by giving up another class.
-            rates = torch.cat([rates, self._rates(FIGURES["worst_class_accuracy"], outcome.smoothed)])
+            # Moving the boundary lifts any slice that lies across it, and sinks other classes' samples like it.
+            cells = self._rates(FIGURES["worst_group_class_accuracy"], outcome.smoothed, _PRIOR_SAMPLES)
+            rates = torch.cat([rates, cells])
         return figure.sign * figure.reduce(rates)[1:]
 
     def _rates(self, figure: Figure, scores: Mapping[str, Tensor], prior: float = 0.0) -> Tensor:

@@ -104,6 +104,8 @@ class Search:
         """The smallest change that is about as good as the best, or none unless one is a standard error better."""
         unchanged, *others = self.attempts
         allowed = [own for own in others if not own.broken and _leads(own, unchanged, 1.0, at_least=_LEAST_GAIN)]
+        sign, before = FIGURES[self.objective].sign, unchanged.figures[self.objective]
+        allowed = [own for own in allowed if sign * (own.figures[self.objective] - before) > 0]
         if not allowed:
             return unchanged
         best = _best(allowed)
