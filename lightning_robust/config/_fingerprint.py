@@ -22,6 +22,7 @@ from lightning_robust.config._arguments import NotPlainError, describe
 LATER_ARGUMENTS: dict[str, Any] = {
     "adapter": None,
     "checkpoint_weights": "all",
+    "augmentations": 1,
     "class_order": None,
     "column_names": None,
     "features": "trained",

@@ -12,6 +12,7 @@ from lightning_robust._lightning import loader_source, replace_training_data
 from lightning_robust.privacy._batch_norm import batch_norm_layers
 from lightning_robust.privacy._randomness import Randomness
 from lightning_robust.privacy._sampling import PoissonLoader
+from lightning_robust.protocols import source_backed
 
 
 class PoissonFeed(PoissonLoader):
@@ -20,7 +21,9 @@ class PoissonFeed(PoissonLoader):
     # Lightning's handle on the data that this stands in for.
     _replaced: Any
 
-    def __init__(self, trainer: Trainer, loader: Any, randomness: Randomness, sample_rate: float | None) -> None:
+    def __init__(
+        self, trainer: Trainer, loader: Any, randomness: Randomness, sample_rate: float | None, views: int
+    ) -> None:
         super().__init__(
             loader,
             randomness,
@@ -29,15 +32,19 @@ class PoissonFeed(PoissonLoader):
             rank=trainer.global_rank,
             ranks=trainer.world_size,
             device=trainer.strategy.root_device,
+            views=views,
         )
 
+    def wrapped_datamodule(self) -> Any:
+        return source_backed(self._replaced.instance)
+
     @classmethod
-    def install(cls, trainer: Trainer, randomness: Randomness, sample_rate: float | None) -> "PoissonFeed":
+    def install(cls, trainer: Trainer, randomness: Randomness, sample_rate: float | None, views: int) -> "PoissonFeed":
         """Make this fit iterate over Poisson batches of the data that it was given."""
         source = loader_source(trainer, "fit")
         # A module may be set up twice for one fit.
         given = source.instance._replaced if isinstance(source.instance, cls) else copy.copy(source)
-        feed = cls(trainer, given.dataloader(), randomness, sample_rate)
+        feed = cls(trainer, given.dataloader(), randomness, sample_rate, views)
         feed._replaced = given
         replace_training_data(trainer, feed)
         return feed

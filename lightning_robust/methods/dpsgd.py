@@ -33,7 +33,7 @@ from lightning_robust.privacy._ledger import Caveat, Ledger
 from lightning_robust.privacy._randomness import run_randomness
 from lightning_robust.privacy._statement import declare, privacy_statement, save_statement
 from lightning_robust.protocols import source_backed
-from lightning_robust.tasks import Multiclass
+from lightning_robust.tasks._names import NAMED
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
 
@@ -56,10 +56,10 @@ class DPSGD(RobustModule):
         sample_rate: q. By default batch size × ranks × accumulation / N.
         batch_norm: Replace BatchNorm with GroupNorm, or freeze its statistics. ``auto`` freezes them with
             `pretrained` or `freeze_backbone`.
+        augmentations: How many views of each drawn record to read, each with its own augmentation. Their gradients
+            are averaged before clipping, which costs time and no privacy.
         insecure_seed: Makes draws and noise reproducible, for tests. This voids the guarantee.
     """
-
-    supported_tasks = (Multiclass,)
 
     def __init__(
         self,
@@ -72,6 +72,7 @@ class DPSGD(RobustModule):
         max_physical_batch_size: int | None = None,
         sample_rate: float | None = None,
         batch_norm: Literal["auto", "replace", "freeze"] = "auto",
+        augmentations: int = 1,
         insecure_seed: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -96,6 +97,7 @@ class DPSGD(RobustModule):
         self.max_physical_batch_size = _optional(whole_number, "max_physical_batch_size", max_physical_batch_size)
         self.sample_rate = _optional(number, "sample_rate", sample_rate, above=0, at_most=1)
         self.batch_norm = one_of("batch_norm", batch_norm, ("auto", "replace", "freeze"))
+        self.augmentations = whole_number("augmentations", augmentations)
         self.insecure_seed, self._randomness = insecure_seed, run_randomness(insecure_seed)
         self.ledger = Ledger()
         self._feed: Any = None
@@ -127,7 +129,7 @@ class DPSGD(RobustModule):
         as in `validate`, it also has a network and data hooks, and checks those.
         """
         refuse_settings(trainer, self.model)
-        feed = PoissonFeed(trainer, loader, self._randomness, self.sample_rate)
+        feed = PoissonFeed(trainer, loader, self._randomness, self.sample_rate, self.augmentations)
         plan = self._plan(trainer, feed)[0]
         if attached_trainer(self) is not None:
             if callable(prepare := getattr(self.criterion, "prepare", None)):
@@ -205,12 +207,12 @@ class DPSGD(RobustModule):
         super().setup(stage)
         if stage == "fit":
             refuse_settings(self.trainer, self)
-            self._feed = PoissonFeed.install(self.trainer, self._randomness, self.sample_rate)
+            self._feed = PoissonFeed.install(self.trainer, self._randomness, self.sample_rate, self.augmentations)
 
     def on_fit_start(self) -> None:
         if self.trainer.ckpt_path is not None:
             # A restored DataModule may have rebuilt its data since `setup`.
-            self._feed = PoissonFeed.install(self.trainer, self._randomness, self.sample_rate)
+            self._feed = PoissonFeed.install(self.trainer, self._randomness, self.sample_rate, self.augmentations)
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -221,8 +223,6 @@ class DPSGD(RobustModule):
         if (data := source_backed(self.trainer.datamodule)) and data.stores_training_values():  # type: ignore[attr-defined]
             declare(self.ledger, Caveat.FITTED_ENCODERS, "For a table, set `fit_on` to a public one with its columns.")
         self._steps_allowed = math.inf if self.target_epsilon is None else plan.steps
-        if (slow := self._step.slow_parameters) and self.global_rank == 0:
-            _log.info(f"{len(slow)} parameters, such as {min(slow)}, take the slower per-record route.")
         folder = self.trainer.log_dir
         if self.global_rank == 0 and folder is not None and "://" not in folder and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._statement_folder = Path(folder)
@@ -290,6 +290,7 @@ class DPSGD(RobustModule):
             noise_multiplier=noise_multiplier,
             target_delta=self.target_delta,
             clipping=self.clipping,
+            task=self.task,
             criterion=self.criterion,
             unpack=self.unpack_batch,
             ledger=self.ledger,
@@ -302,7 +303,7 @@ class DPSGD(RobustModule):
     def _delivers_plainly(self) -> bool:
         """Whether no code of the user's sees a batch between the loader and the step."""
         unpacks_as_usual = getattr(self.unpack_batch, "__func__", None) is RobustModule.unpack_batch
-        return unpacks_as_usual and not has_transfer_hooks(self)
+        return unpacks_as_usual and type(self.task) in NAMED.values() and not has_transfer_hooks(self)
 
     def _stop(self) -> None:
         self.trainer.should_stop = True

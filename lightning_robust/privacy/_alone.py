@@ -2,17 +2,46 @@
 
 import warnings
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from lightning_robust._labels import unwrap_logits
+from lightning_robust.batch import call_network, map_inputs, select_inputs
 from lightning_robust.losses._base import CrossEntropyLoss, LossFunction, per_sample_losses
+from lightning_robust.tasks import Task
+from lightning_robust.tasks._names import NAMED
+
+
+class Outputs(nn.Module):
+    """From inputs to the outputs that a criterion takes: as `task` reads them, or without one as they come."""
+
+    def __init__(self, network: nn.Module, task: Task | None) -> None:
+        super().__init__()
+        self.network, self.task = network, task
+
+    def forward(self, inputs: Any) -> Tensor:
+        if self.task is None:
+            return unwrap_logits(call_network(self.network, inputs))
+        return self.task.outputs(self.network, inputs)
+
+
+def copied(inputs: Any) -> Any:
+    """For a network that may edit its inputs."""
+    return map_inputs(Tensor.clone, inputs)
+
+
+def is_row_wise(criterion: LossFunction) -> bool:
+    """Whether the criterion is one of this library's defaults, which need no trial."""
+    task = getattr(criterion, "__self__", None)
+    return type(criterion) is CrossEntropyLoss or (type(task) in NAMED.values() and criterion == task.losses)  # type: ignore[union-attr]
 
 
 def losses_alone(criterion: LossFunction, logits: Tensor, target: Tensor) -> Tensor:
     """The criterion's losses ``(B,)``, computed so that none can depend on another record."""
-    if type(criterion) is CrossEntropyLoss:
+    if is_row_wise(criterion):
         return criterion(logits, target)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -27,7 +56,7 @@ def losses_in_turn(criterion: LossFunction, logits: Tensor, target: Tensor) -> T
 
 
 def gradients_alone(
-    model: nn.Module, criterion: LossFunction, parameters: Mapping[str, Tensor], inputs: Tensor, target: Tensor
+    outputs: Outputs, criterion: LossFunction, parameters: Mapping[str, Tensor], inputs: Any, target: Tensor
 ) -> dict[str, Tensor]:
     """Each record's gradient ``(B, ...)`` for `parameters`: vectorised if torch can, else in a loop."""
 
@@ -36,9 +65,11 @@ def gradients_alone(
         logits = logits if logits.shape[:1] == (1,) else logits[None]
         return criterion(logits.to(torch.promote_types(logits.dtype, torch.float32)), label[None]).sum()
 
-    def functional_loss(wanted: dict[str, Tensor], record: Tensor, label: Tensor) -> Tensor:
-        return loss(functional_call(model, detached | wanted, (record[None].clone(),)), label)
+    def functional_loss(wanted: dict[str, Tensor], record: Any, label: Tensor) -> Tensor:
+        weights = {f"network.{name}": weight for name, weight in (detached | wanted).items()}
+        return loss(functional_call(outputs, weights, (map_inputs(lambda row: row[None].clone(), record),)), label)
 
+    model = outputs.network
     detached = {name: value.detach() for name, value in model.named_parameters() if value.requires_grad}
 
     # `functional_call` cannot put the weights back into a layer that is registered under two names.
@@ -55,9 +86,9 @@ def gradients_alone(
             raise
         except (RuntimeError, NotImplementedError):
             pass
-    rows = {name: value.new_zeros(len(inputs), *value.shape) for name, value in parameters.items()}
-    for index, (record, label) in enumerate(zip(inputs, target, strict=True)):
-        if (value := loss(model(record[None].clone()), label)).requires_grad:
+    rows = {name: value.new_zeros(len(target), *value.shape) for name, value in parameters.items()}
+    for index, label in enumerate(target):
+        if (value := loss(outputs(copied(select_inputs(inputs, slice(index, index + 1)))), label)).requires_grad:
             grads = torch.autograd.grad(value, list(parameters.values()), allow_unused=True)
             for row, grad in zip(rows.values(), grads, strict=True):
                 if grad is not None:

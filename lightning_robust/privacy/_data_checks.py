@@ -1,12 +1,15 @@
 """Trials that show whether records stay apart between the dataset and the step."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from lightning_robust._distributed import gather_objects
 from lightning_robust.batch import Batch
+from lightning_robust.privacy._padding import mask_in, without_padding
 from lightning_robust.privacy._randomness import Randomness
 from lightning_robust.privacy._records import Records
 
@@ -14,15 +17,30 @@ _COUPLING_TRIALS = 48
 _COMPARED_RECORDS = 64
 
 
+def spread(records: Records, count: int = 7) -> list[int]:
+    return torch.linspace(0, len(records) - 1, count).long().tolist()
+
+
+def warn_of_equal_views(records: Records, deliver: Callable[[Any], Batch]) -> None:
+    first, second = (deliver(records.read(spread(records, _COMPARED_RECORDS))) for _ in range(2))
+    if _same(first, second):
+        warnings.warn(
+            f"With augmentations={records.views}, each record is read that often, but it comes out the same every "
+            "time. Add a random transform to the dataset, or leave `augmentations` at 1.",
+            stacklevel=2,
+        )
+
+
 def refuse_unequal_ranks(
     records: Records, sample_rate: float, unpack: Callable[[Any], Batch], device: torch.device
 ) -> None:
-    spread = torch.linspace(0, len(records) - 1, min(len(records), _COMPARED_RECORDS)).long().tolist()
+    indices = spread(records, min(len(records), _COMPARED_RECORDS))
 
     def read() -> tuple[list[Any], torch.Tensor]:
         Randomness((0,)).seed_everything(device)
-        batch = unpack(records.read(spread))
-        rows = batch.inputs.reshape(len(spread), -1).cpu().double().nan_to_num(0, 0, 0)
+        batch = unpack(records.read(indices))
+        columns = [values.reshape(len(indices), -1).cpu().double() for values in tree_leaves(batch.inputs)]
+        rows = torch.cat(columns, 1).nan_to_num(0, 0, 0)
         return batch.target.tolist(), rows @ torch.linspace(1, 2, rows.shape[1], dtype=rows.dtype)
 
     labels, digest = read()
@@ -39,23 +57,35 @@ def refuse_unequal_ranks(
 
 def refuse_coupling(records: Records, deliver: Callable[[Any], Batch], device: torch.device) -> None:
     """Under one seed, a record must come out the same whichever records stand beside it."""
-    indices = torch.linspace(0, len(records) - 1, 7).long().tolist()
+    is_masked = mask_in(deliver(records.read([0, 0])).inputs) is not None
+    indices = spread(records)
     samples = records.samples(indices)
     for trial in range(_COUPLING_TRIALS):
         place, outcomes = trial % 4, []
+        # A collate function may pad on either side, since a draw gives it each record alone. Later code may not.
+        as_given = not is_masked or trial % 8 < 4
         for chosen in ([1, 2, 3], [4, 5, 6]):
             chosen.insert(place, 0)
             Randomness((trial,)).seed_everything(device)
-            batch = deliver(records.read_as_given([indices[i] for i in chosen], [samples[i] for i in chosen]))
-            outcomes.append(batch.select(slice(place, place + 1))[:2] if len(batch.target) == 4 else None)
+            batch = deliver(
+                records.collated([indices[i] for i in chosen], [samples[i] for i in chosen], as_given=as_given)
+            )
+            is_whole = len(batch.target) == 4
+            outcomes.append(
+                without_padding(batch.select(slice(place, place + 1)), leading=as_given) if is_whole else None
+            )
         first, second = outcomes
-        if first is None or second is None or not all(map(_same, first, second)):
+        if first is None or second is None or not _same(first, second):
             raise ValueError(
                 "A record comes out differently beside other records, or not as one row: the `collate_fn`, a batch "
-                "transform or a batch-transfer hook couples records (as MixUp, or padding to the longest, does) or "
-                "has a generator of its own. Transform each record alone, in the dataset."
+                "transform or a batch-transfer hook couples records (as MixUp does, and padding to the longest without "
+                "an `attention_mask` or on the left) or has a generator of its own. Transform each record alone, in "
+                "the dataset."
             )
 
 
-def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first.float(), second.float(), atol=1e-6, equal_nan=True)
+def _same(first: Batch, second: Batch) -> bool:
+    return all(
+        one.shape == other.shape and torch.allclose(one.float(), other.float(), atol=1e-6, equal_nan=True)
+        for one, other in zip(tree_leaves(first[:2]), tree_leaves(second[:2]), strict=True)
+    )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 from weakref import ref
 
 import torch
@@ -11,70 +12,148 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
 from lightning_robust._passes import evaluation_mode, forked_rng, seed_generators
+from lightning_robust.batch import Batch, select_inputs
 from lightning_robust.losses._base import CrossEntropyLoss, LossFunction, per_sample_losses
-from lightning_robust.privacy._alone import losses_in_turn
+from lightning_robust.privacy._alone import Outputs, copied, is_row_wise, losses_alone, losses_in_turn
+from lightning_robust.privacy._made_up import (
+    RECORDS,
+    made_up_inputs,
+    made_up_lengths,
+    made_up_targets,
+    map_values,
+    with_record,
+)
+from lightning_robust.privacy._padding import MASK, Padding, padding_token
 from lightning_robust.privacy._rules import Arguments, Rule
-from lightning_robust.privacy._trace import Layout, Trace
+from lightning_robust.privacy._trace import ROWS_ARE_NOT_RECORDS, Layout, Trace
 
-_RECORDS = 3
-_PLANS_PER_NETWORK = 16
+_PLANS_PER_NETWORK = 64
+_REJECTIONS = (RuntimeError, ValueError, IndexError, AssertionError)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`general` names the parameters that need the general route; `layout` is what a pass must show for the rest."""
+    """`reasons` says why parameters take the general route; `layout` is what a pass must show for the rest."""
 
-    general: frozenset[str]
+    reasons: dict[str, str]
     layout: Layout
-    outputs: int
+    output_shape: torch.Size
     edits_inputs: bool = True
+
+    @property
+    def general(self) -> frozenset[str]:
+        return frozenset(self.reasons)
 
 
 class Planner:
-    """Keeps the plans of one network, and makes a new one whenever what they rest on has changed."""
+    """Keeps the plans of one network, and makes a new one whenever what they rest on has changed.
+
+    Of a batch, only shapes and types are read.
+    """
 
     def __init__(self) -> None:
-        self._criterion: LossFunction | None = None
-        self._plans: dict[tuple, Plan] = {}
+        self._loss: tuple = ()
+        self._found: dict[tuple, Any] = {}
 
-    def plan(
+    def plan(self, outputs: Outputs, criterion: LossFunction, parameters: Mapping[str, Tensor], batch: Batch) -> Plan:
+        """The plan for the network as it is now."""
+        key = self._key(outputs, criterion, parameters, batch)
+        if key not in self._found:
+            self._found[key] = _make_plan(outputs, criterion, parameters, batch)
+        return self._found[key]
+
+    def ignores_padding(
         self,
-        model: nn.Module,
+        outputs: Outputs,
         criterion: LossFunction,
         parameters: Mapping[str, Tensor],
-        inputs: Tensor,
-        target: Tensor,
-    ) -> Plan:
-        """The plan for the network as it is now. Of `inputs` and `target` only shapes and types are read."""
-        key = (
-            tuple((ref(module), module.training) for module in model.modules()),
+        batch: Batch,
+        padding: Padding,
+    ) -> bool:
+        """Whether a record has the same gradient with and without padding to this batch's width."""
+        key = (*self._key(outputs, criterion, parameters, batch), frozenset(padding.keys))
+        if key not in self._found:
+            self._found[key] = _ignores_padding(outputs, criterion, parameters, batch, padding)
+        return self._found[key]
+
+    def _key(self, outputs: Outputs, criterion: LossFunction, parameters: Mapping[str, Tensor], batch: Batch) -> tuple:
+        if (criterion, outputs.task) != self._loss or len(self._found) > _PLANS_PER_NETWORK:
+            self._loss, self._found = (criterion, outputs.task), {}
+        return (
+            tuple((ref(module), module.training) for module in outputs.network.modules()),
             tuple(parameters),
-            (inputs.shape[1:], inputs.dtype, inputs.device, target.shape[1:], target.dtype),
+            tuple((values.shape[1:], values.dtype, values.device) for values in tree_leaves(batch[:2])),
         )
-        if criterion is not self._criterion or len(self._plans) > _PLANS_PER_NETWORK:
-            self._criterion, self._plans = criterion, {}
-        if (plan := self._plans.get(key)) is None:
-            plan = self._plans[key] = _make_plan(model, criterion, parameters, inputs, target)
-        return plan
 
 
-def _make_plan(
-    model: nn.Module, criterion: LossFunction, parameters: Mapping[str, Tensor], inputs: Tensor, target: Tensor
-) -> Plan:
-    dtype = next(iter(parameters.values())).dtype
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        with torch.no_grad(), evaluation_mode(model):
-            model(_made_up(inputs, dtype))
+def _make_plan(outputs: Outputs, criterion: LossFunction, parameters: Mapping[str, Tensor], batch: Batch) -> Plan:
+    model, weight = outputs.network, next(iter(parameters.values()))
+    _build_lazy_layers(outputs, batch, weight.dtype)
     _refuse_layers(model)
-    with forked_rng(inputs.device), torch.autocast(inputs.device.type, enabled=False):
-        seed_generators(0, inputs.device)
+    with _trial(model, criterion, weight.device):
+        probe = made_up_inputs(batch.inputs, weight.dtype)
+        others = made_up_inputs(batch.inputs, weight.dtype, other_lengths=True)
+        _refuse_absorbing(outputs, probe, weight.device)
+        _refuse_remembering(outputs, probe, weight.device)
+        logits = _check_network(outputs, probe, others, weight.device)
+        _check_criterion(criterion, logits, batch.target, logits[0].numel() if outputs.task is None else 2)
+        return _attribute(outputs, parameters, probe, logits.shape[1:])
+
+
+def _ignores_padding(
+    outputs: Outputs, criterion: LossFunction, parameters: Mapping[str, Tensor], batch: Batch, padding: Padding
+) -> bool:
+    weights, width, token = list(parameters.values()), batch.inputs[MASK].shape[-1], padding_token(outputs.network)
+
+    def gradient(record: Batch, width: int) -> Tensor:
+        inputs, target, _ = padding.at_width(record, width, token)
+        logits = outputs(inputs)
+        losses = losses_alone(criterion, logits.to(torch.promote_types(logits.dtype, torch.float32)), target)
+        # A loss that compares two outputs can cancel to a gradient of nothing but rounding errors.
+        grads = torch.autograd.grad(
+            losses.sum() + logits.flatten()[0], weights, allow_unused=True, materialize_grads=True
+        )
+        return torch.cat([grad.to_dense().flatten() for grad in grads])
+
+    _build_lazy_layers(outputs, batch, weights[0].dtype)
+    with _trial(outputs.network, criterion, weights[0].device), evaluation_mode(outputs.network):
+        probe = Batch(made_up_inputs(batch.inputs, weights[0].dtype), made_up_targets(batch.target, RECORDS))
+        tolerance = max(1e-3, 8 * torch.finfo(weights[0].dtype).eps)
+
+        def is_same(record: Batch, length: int) -> bool:
+            return length == width or _agree(gradient(record, width), gradient(record, length), tolerance)
+
+        records = [probe.select(slice(row, row + 1)) for row in range(RECORDS)]
+        try:
+            if not all(map(is_same, records, made_up_lengths(width))):
+                return False
+        except torch.OutOfMemoryError:
+            raise
+        except _REJECTIONS:
+            # The network takes one width only.
+            return False
+        # A maximum over all positions shows best beside a single token. A network may reject so short a text.
+        for record, word in zip(records, (0, 1, 2) if "input_ids" in probe.inputs else (), strict=False):
+            record.inputs["input_ids"].fill_(word)
+            record.inputs[MASK][..., 1:] = 0
+            with suppress(*_REJECTIONS):
+                if word != token and not is_same(record, 1):
+                    return False
+    return True
+
+
+def _build_lazy_layers(outputs: Outputs, batch: Batch, dtype: torch.dtype) -> None:
+    if any(map(nn.parameter.is_lazy, outputs.parameters())):
+        with torch.no_grad(), evaluation_mode(outputs.network):
+            outputs(made_up_inputs(batch.inputs, dtype))
+
+
+@contextmanager
+def _trial(model: nn.Module, criterion: LossFunction, device: torch.device) -> Iterator[None]:
+    with forked_rng(device), torch.autocast(device.type, enabled=False):
+        seed_generators(0, device)
         with _without_faint_weights(model), kept_buffers(model, criterion, refuse_changes=True):
-            probe, others = _made_up(inputs, dtype), _made_up(inputs, dtype)
-            _refuse_absorbing(model, probe)
-            _refuse_remembering(model, probe)
-            logits = _check_network(model, probe, others)
-            _check_criterion(criterion, logits, target)
-            return _attribute(model, parameters, probe, logits.shape[-1])
+            yield
 
 
 @contextmanager
@@ -118,14 +197,15 @@ def _refuse_layers(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _refuse_absorbing(model: nn.Module, probe: Tensor) -> None:
+def _refuse_absorbing(outputs: Outputs, probe: Any, device: torch.device) -> None:
     """A pass may rewrite weights, as a max-norm constraint does, but not with values that come from its records."""
+    model = outputs.network
     saved = {name: weight.clone() for name, weight in model.named_parameters()}
     outcomes = []
-    for inputs in (probe.clone(), torch.ones_like(probe)):
-        seed_generators(0, inputs.device)
+    for inputs in (copied(probe), map_values(torch.ones_like, probe)):
+        seed_generators(0, device)
         with kept_buffers(model, refuse_changes=True):
-            model(inputs)
+            outputs(inputs)
         changed = {name: weight for name, weight in model.named_parameters() if not torch.equal(weight, saved[name])}
         outcomes.append({name: weight.clone() for name, weight in changed.items()})
         for name, weight in changed.items():
@@ -140,17 +220,17 @@ def _refuse_absorbing(model: nn.Module, probe: Tensor) -> None:
 
 
 @torch.no_grad()
-def _refuse_remembering(model: nn.Module, probe: Tensor) -> None:
+def _refuse_remembering(outputs: Outputs, probe: Any, device: torch.device) -> None:
     """Statistics can also live in plain attributes, from where they reach predictions or the extra state."""
-    traces = []
-    for inputs in (probe.clone(), torch.ones_like(probe)):
-        seed_generators(0, probe.device)
-        model(inputs)
+    model, traces = outputs.network, []
+    for inputs in (copied(probe), map_values(torch.ones_like, probe)):
+        seed_generators(0, device)
+        outputs(inputs)
         extra = [value for key, value in model.state_dict().items() if key.endswith("_extra_state")]
         kept = [torch.as_tensor(leaf).clone() for leaf in tree_leaves(extra) if isinstance(leaf, Tensor | float)]
-        seed_generators(0, probe.device)
+        seed_generators(0, device)
         with evaluation_mode(model):
-            traces.append([*kept, *(leaf for leaf in tree_leaves(model(probe.clone())) if isinstance(leaf, Tensor))])
+            traces.append([*kept, *(leaf for leaf in tree_leaves(outputs(copied(probe))) if isinstance(leaf, Tensor))])
     first, second = traces
     if len(first) != len(second) or not all(_agree(a, b, _rounding(b)) for a, b in zip(first, second, strict=True)):
         raise ValueError(
@@ -182,45 +262,39 @@ def _rounding(values: Tensor) -> float:
     return min(16 * torch.finfo(values.dtype).eps, 1e-2) if values.is_floating_point() else 0
 
 
-def _made_up(inputs: Tensor, dtype: torch.dtype) -> Tensor:
-    shape = (_RECORDS, *inputs.shape[1:])
-    if inputs.is_floating_point():
-        return torch.rand(shape, dtype=dtype, device=inputs.device)
-    # 0 and 1 are in every vocabulary.
-    return torch.randint(256 if inputs.dtype == torch.uint8 else 2, shape, device=inputs.device).to(inputs.dtype)
-
-
 @torch.no_grad()
-def _check_network(model: nn.Module, probe: Tensor, others: Tensor) -> Tensor:
-    def run(inputs: Tensor) -> Tensor:
-        seed_generators(0, inputs.device)
-        logits = model(inputs.clone())
-        if not isinstance(logits, Tensor) or logits.shape[:1] != inputs.shape[:1]:
+def _check_network(outputs: Outputs, probe: Any, others: Any, device: torch.device) -> Tensor:
+    def run(inputs: Any) -> Tensor:
+        seed_generators(0, device)
+        logits = outputs(copied(inputs))
+        if not isinstance(logits, Tensor) or logits.shape[:1] != tree_leaves(inputs)[0].shape[:1]:
             raise ValueError("The network must return a tensor of logits with one row per record, (batch, classes).")
         return logits
 
     logits = run(probe)
     is_apart = True
-    for kept in range(_RECORDS):
-        # Squares have other statistics than the records they replace.
-        mixed = others.square() if others.is_floating_point() else others.clone()
-        mixed[kept] = probe[kept]
-        is_apart &= _agree(run(mixed)[kept], logits[kept], _rounding(logits))
+    # Squares have other statistics than the records they replace.
+    others = map_values(lambda values: values.square() if values.is_floating_point() else values, others)
+    for kept in range(RECORDS):
+        is_apart &= _agree(run(with_record(others, probe, kept))[kept], logits[kept], _rounding(logits))
     # Random records share their extremes, above all integer ones. A faint record among blank ones does not.
-    beside_others, alone = probe.clone(), torch.zeros_like(probe)
-    beside_others[0] = alone[0] = (probe[0] / 2).to(probe.dtype) if probe.dtype != torch.bool else False
+    faint = map_values(
+        lambda values: (values / 2).to(values.dtype) if values.dtype != torch.bool else values.zero_(), probe
+    )
+    beside_others, alone = (with_record(rest, faint, 0) for rest in (probe, map_values(torch.zeros_like, probe)))
     # A network may reject blank records, for instance as sequences of nothing but padding.
     with suppress(RuntimeError, IndexError):
         is_apart &= _agree(run(alone)[0], run(beside_others)[0], _rounding(logits))
     # Nor may a record's output depend on its place or on the batch's size. Kernels do round by size.
     loose = max(5e-3, 16 * torch.finfo(logits.dtype).eps)
-    if not _agree(run(probe[[2, 0]]), logits[[2, 0]], loose):
+    fewer = select_inputs(probe, torch.tensor([2, 0], device=device))
+    if not _agree(run(fewer), logits[[2, 0]], loose):
         # Dropout gives other masks in another batch, so a network that draws any is compared without them.
-        after_pass = torch.rand(4, device=probe.device)
-        seed_generators(0, probe.device)
-        is_apart &= not torch.equal(after_pass, torch.rand(4, device=probe.device))
-        with evaluation_mode(model):
-            is_apart &= _agree(run(probe[[2, 0]]), run(probe)[[2, 0]], loose)
+        after_pass = torch.rand(4, device=device)
+        seed_generators(0, device)
+        is_apart &= not torch.equal(after_pass, torch.rand(4, device=device))
+        with evaluation_mode(outputs.network):
+            is_apart &= _agree(run(fewer), run(probe)[[2, 0]], loose)
     if not is_apart:
         raise ValueError(
             "The network couples records: its output for one depends on the others in the batch, so clipping cannot "
@@ -229,19 +303,18 @@ def _check_network(model: nn.Module, probe: Tensor, others: Tensor) -> Tensor:
     return logits
 
 
-def _check_criterion(criterion: LossFunction, like: Tensor, target: Tensor) -> None:
+def _check_criterion(criterion: LossFunction, like: Tensor, target: Tensor, classes: int) -> None:
     if isinstance(criterion, nn.Module) and any(weight.requires_grad for weight in criterion.parameters()):
         raise ValueError("The criterion has trainable parameters, which are not clipped. Move them into the network.")
     if type(criterion) is CrossEntropyLoss and (like.ndim < 2 or like.shape[1] < 2):
-        raise ValueError("The network returns one logit per record. Give it one per class, also for two classes.")
+        raise ValueError(
+            "The network returns one logit per record. Give it one per class, or pass task='binary' or 'regression'."
+        )
+    if is_row_wise(criterion):
+        return
     dtype = torch.promote_types(like.dtype, torch.float32)
     logits = torch.randn(8, *like.shape[1:], dtype=dtype, device=like.device, requires_grad=True)
-    if target.is_floating_point():
-        labels = torch.rand(8, *target.shape[1:], device=like.device).to(target.dtype)
-        labels = labels.softmax(-1) if labels.ndim > 1 else labels
-    else:
-        classes = torch.tensor([0, 0, 0, 1, 1, 0, 2, -1], device=like.device) % max(2, like.shape[1:].numel())
-        labels = classes.view(8, *[1] * (target.ndim - 1)).expand(8, *target.shape[1:]).to(target.dtype)
+    labels = made_up_targets(target, 8, max(2, classes))
     together, alone = per_sample_losses(criterion, logits, labels), losses_in_turn(criterion, logits, labels)
     weights = torch.rand_like(together)
     grads = [torch.autograd.grad(losses, logits, weights)[0] for losses in (together, alone)]
@@ -259,36 +332,38 @@ class _Attribution(Trace):
     record = 0
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
-        super().__init__(parameters, _RECORDS, torch.float32)
+        super().__init__(parameters, RECORDS, torch.float32)
         self.arrived: dict[int, tuple[Mapping[str, str], bool]] = {}
 
     def receive(self, rule: Rule, call: Arguments, names: Mapping[str, str], grads: Tensor) -> None:
-        touched = grads.reshape(_RECORDS, -1).ne(0).any(1).tolist()
+        touched = grads.reshape(RECORDS, -1).ne(0).any(1).tolist()
         is_own = touched.pop(self.record)
         self.arrived[id(names)] = (names, is_own or self.arrived.get(id(names), (names, False))[1])
         if any(touched):
-            self.unsound.update(names.values())
+            self.give_up(names.values(), ROWS_ARE_NOT_RECORDS)
 
     def release(self, call: Arguments) -> None:
         """Every record takes a backward pass through the same graph."""
 
 
-def _attribute(model: nn.Module, parameters: Mapping[str, Tensor], probe: Tensor, outputs: int) -> Plan:
-    trace, inputs = _Attribution(parameters), probe.clone()
+def _attribute(outputs: Outputs, parameters: Mapping[str, Tensor], probe: Any, shape: torch.Size) -> Plan:
+    trace, inputs = _Attribution(parameters), copied(probe)
     try:
         with trace:
-            logits = model(inputs)
-        for trace.record in range(_RECORDS):
+            logits = outputs(inputs)
+        for trace.record in range(RECORDS):
             grads = torch.zeros_like(logits)
             grads[trace.record] = torch.randn_like(logits[0])
             trace.backward(logits, grads, retain_graph=True)
     except RuntimeError:
         # Activation checkpointing, for one, repeats the forward pass outside the trace.
-        return Plan(frozenset(parameters), {}, outputs)
-    # A call whose gradient was zero throughout has shown nothing.
-    general = trace.unsound.union(*(names.values() for names, has_arrived in trace.arrived.values() if not has_arrived))
-    layout = {name: shapes for name, shapes in trace.layout.items() if name not in general}
-    return Plan(frozenset(general), layout, outputs, edits_inputs=inputs._version > 0)
+        reason = "the pass cannot be followed, as under activation checkpointing"
+        return Plan(dict.fromkeys(parameters, reason), {}, shape)
+    for names, has_arrived in trace.arrived.values():
+        if not has_arrived:
+            trace.give_up(names.values(), "its gradient was zero on the trial records, so they showed nothing")
+    layout = {name: shapes for name, shapes in trace.layout.items() if name not in trace.unsound}
+    return Plan(trace.unsound, layout, shape, edits_inputs=any(values._version for values in tree_leaves(inputs)))
 
 
 def _agree(first: Tensor | None, second: Tensor, tolerance: float) -> bool:

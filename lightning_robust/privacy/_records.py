@@ -25,6 +25,7 @@ from torch.utils.data import (
 )
 
 from lightning_robust.privacy._ledger import Caveat
+from lightning_robust.privacy._padding import mask_in, padded_to
 from lightning_robust.privacy._randomness import Randomness
 
 _CPU = torch.device("cpu")
@@ -33,7 +34,7 @@ _REMEDY = "Private training draws its own batches: pass one DataLoader(dataset, 
 
 
 class Draw(NamedTuple):
-    """Which part of a step a batch is, and how many records it holds. The size is as secret as the draw."""
+    """Which part of a step a batch is, and how many rows it holds. The size is as secret as the draw."""
 
     part: int
     size: int
@@ -54,12 +55,13 @@ class Records(Dataset):
 
     Attributes:
         rows: Each record's index in `dataset`, which is what lies under any `Subset`.
+        views: How often a drawn record is read, each time with its own augmentation. Its rows stand together.
     """
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, views: int = 1) -> None:
         _refuse_loader(loader)
         self.dataset, self.rows = _under_subsets(loader.dataset, _sampled_rows(loader))
-        self.collate = loader.collate_fn
+        self.collate, self.views = loader.collate_fn, views
         if len(self.rows) == 0:
             raise ValueError("The dataloader is empty. Give it at least one sample.")
         if _has_repeats(self.dataset, self.rows):
@@ -77,6 +79,7 @@ class Records(Dataset):
         part, indices, randomness = request
         # With a known seed, one more record would visibly shift the augmentation of all that follow it.
         randomness.seed_everything(_CPU)
+        indices = [index for index in indices for _ in range(self.views)]
         return Draw(part, len(indices)), self.read(indices)
 
     @property
@@ -112,17 +115,25 @@ class Records(Dataset):
             return self.collate(self.dataset.__getitems__(rows.tolist()))
         if type(self.dataset) is TensorDataset and self.collate is default_collate:
             return [column[rows] for column in self.dataset.tensors]
-        samples = self.samples(indices)
-        if self._stacks:
-            return self.collate(samples)
-        return _map_rows(_join, *(self.collate([sample]) for sample in samples))
+        return self._collate_apart(self.samples(indices))
 
     def samples(self, indices: Sequence[int]) -> list[Any]:
         return [self.dataset[row] for row in self.rows[list(indices)].tolist()]
 
-    def read_as_given(self, indices: Sequence[int], samples: Sequence[Any]) -> Any:
-        """The batch that the user's own loader would make of these records, whose `samples` were read before."""
-        return self.read(indices) if self._reads_batches else self.collate(copy.deepcopy(list(samples)))
+    def collated(self, indices: Sequence[int], samples: Sequence[Any], *, as_given: bool) -> Any:
+        """A batch of these records, whose `samples` were read before: as the user's loader makes it, or as a draw."""
+        if self._reads_batches:
+            return self.read(indices)
+        return (self.collate if as_given else self._collate_apart)(copy.deepcopy(list(samples)))
+
+    def _collate_apart(self, samples: list[Any]) -> Any:
+        if self._stacks:
+            return self.collate(samples)
+        batches = [self.collate([sample]) for sample in samples]
+        masks = [mask for mask in map(mask_in, batches) if mask is not None]
+        if len(widths := {mask.shape[-1] for mask in masks}) > 1:
+            batches = [padded_to(batch, mask, max(widths)) for batch, mask in zip(batches, masks, strict=True)]
+        return _map_rows(_join, *batches)
 
 
 def _refuse_loader(loader: Any) -> None:
@@ -227,7 +238,8 @@ def _join(*parts: Any) -> Any:
     if parts[0].ndim == 0 or len({part.shape for part in parts}) > 1:
         raise ValueError(
             "`collate_fn` must give each tensor one row per record, of a shape that is the same for all records: "
-            "padding to a batch's longest would couple them. Pad every record to one fixed size."
+            "padding to a batch's longest would couple them. Pad every record to one fixed size, or return "
+            "the inputs as a dict whose `attention_mask` marks the padding."
         )
     return torch.cat(parts)
 

@@ -45,6 +45,13 @@ def _linear(call: Arguments, role: str, grads: Tensor, records: int) -> Form:
     return Outer(inputs, grads, lambda rows: rows, fan_in).cheapest()
 
 
+def _transposed_linear(call: Arguments, role: str, grads: Tensor, records: int) -> Form:
+    """GPT-2's layers, whose weight is ``(inputs, outputs)``. The two factors change places."""
+    if role == "input":
+        return _linear(call, "bias", grads, records)
+    return _linear({"input": grads}, "weight", call["mat1"].to(grads.dtype), records)
+
+
 def _convolution(call: Arguments, role: str, grads: Tensor, records: int) -> Form:
     if role == "bias":
         return _per_channel(grads, records)
@@ -151,6 +158,12 @@ _TRANSPOSED = "input weight bias stride padding output_padding groups dilation"
 RULES: dict[Callable[..., Any], Rule] = {
     F.linear: Rule(
         ("input", *_AFFINE), _AFFINE, _linear, lambda call, _: call["input"].ndim >= call["weight"].ndim == 2
+    ),
+    torch.addmm: Rule(
+        ("input", "mat1", "mat2"),
+        ("input", "mat2"),
+        _transposed_linear,
+        lambda call, _: len(call) == 3 and call["input"].shape == call["mat2"].shape[1:],
     ),
     **dict.fromkeys([F.conv1d, F.conv2d, F.conv3d], _CONVOLUTION),
     F.group_norm: Rule(("input", "groups", *_AFFINE, "eps"), _AFFINE, _group_norm),

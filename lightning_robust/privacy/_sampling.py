@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
-from lightning_robust.batch import Batch
-from lightning_robust.privacy._data_checks import refuse_coupling, refuse_unequal_ranks
+from lightning_robust.batch import Batch, map_inputs
+from lightning_robust.privacy._data_checks import refuse_coupling, refuse_unequal_ranks, spread, warn_of_equal_views
+from lightning_robust.privacy._padding import mask_in, without_text
 from lightning_robust.privacy._randomness import Randomness
 from lightning_robust.privacy._records import Draw, Records
 
@@ -54,7 +56,7 @@ class PoissonLoader:
     does not swap its sampler.
 
     Attributes:
-        example: A batch without rows, as a step gets it. Known after `check`.
+        examples: Batches without rows as a step gets them, of several widths if they are padded. Known after `check`.
     """
 
     def __init__(
@@ -67,8 +69,9 @@ class PoissonLoader:
         rank: int,
         ranks: int,
         device: torch.device,
+        views: int = 1,
     ) -> None:
-        self.dataset = Records(loader)
+        self.dataset = Records(loader, views)
         if sample_rate is None:
             sample_rate = min(1.0, loader.batch_sampler.batch_size * parts * ranks / len(self.dataset))
         self.randomness, draws = randomness, randomness.at(0)
@@ -115,25 +118,24 @@ class PoissonLoader:
             deliver: All that happens to a batch on its way to the step, `unpack` included.
             is_plain: Whether `deliver` is free of the user's code.
         """
-        records = self.dataset
-        self.example = deliver(records.read([0, 0])).select(slice(0))
-        if not isinstance(self.example.inputs, Tensor):
-            raise TypeError(
-                f"The inputs are a {type(self.example.inputs).__name__}, and private training needs one tensor with "
-                "a row for each record. Stack them in the dataset, and take them apart in the network."
-            )
+        records, read = self.dataset, _as_tensors(deliver)
+        self.examples = [read(records.read([0, 0])).select(slice(0))]
+        if mask_in(self.examples[0].inputs) is not None:
+            self.examples += [read(records.read([index] * 2)).select(slice(0)) for index in spread(records)]
         if self.sampler.ranks > 1:
-            refuse_unequal_ranks(records, self.sampler.sample_rate, unpack, self._device)
+            refuse_unequal_ranks(records, self.sampler.sample_rate, _as_tensors(unpack), self._device)
+        if records.views > 1:
+            warn_of_equal_views(records, read)
         self.check_coupling(deliver, is_plain=is_plain)
         try:
-            deliver(records.read([]))
-        except (RuntimeError, ValueError, IndexError, ZeroDivisionError):
+            read(records.read([]))
+        except (RuntimeError, ValueError, IndexError, TypeError, ZeroDivisionError):
             # A hook as ordinary as `x.view(len(x), -1)` fails without rows.
             self._stand_in = records.read([0])
 
     def check_coupling(self, deliver: Unpack, *, is_plain: bool) -> None:
         if not (is_plain and self.dataset.is_plain):
-            refuse_coupling(self.dataset, deliver, self._device)
+            refuse_coupling(self.dataset, _as_tensors(deliver), self._device)
 
     @property
     def has_unclaimed_draw(self) -> bool:
@@ -160,16 +162,32 @@ class PoissonLoader:
                 "loop), where nothing shows that records stay apart. Transform it in the dataset, or under Lightning "
                 "in `on_after_batch_transfer`."
             )
-        records = unpack(batch)
+        records = _as_tensors(unpack)(batch)
         if draw.size == 0 and self._stand_in is not None:
             records = records.select(slice(0))
-        if len(records.target) != draw.size or records.target.ndim != self.example.target.ndim:
+        if len(records.target) != draw.size or records.target.ndim != self.examples[0].target.ndim:
             raise ValueError(
                 "A hook added, dropped or mixed records after they were drawn, so clipping cannot bound a record's "
                 "influence. Keep one row and one label per record."
             )
         used_parts.add(draw.part)
         return records
+
+
+def _as_tensors(unpack: Unpack) -> Unpack:
+    """`unpack`, giving inputs that are nothing but tensors, in plain containers."""
+
+    def read(batch: Any) -> Batch:
+        inputs, target, group = unpack(batch)
+        inputs = map_inputs(lambda values: values, without_text(inputs))
+        if others := [leaf for leaf in tree_leaves(inputs) if not isinstance(leaf, Tensor)]:
+            raise TypeError(
+                f"The inputs hold a {type(others[0]).__name__}, and private training needs a tensor, or a mapping of "
+                "tensors, with a row for each record. Tokenize texts in `collate_fn`, or use an 'hf:<id>' network."
+            )
+        return Batch(inputs, target, group)
+
+    return read
 
 
 def _versions(batch: Any) -> list[tuple[Tensor, int]]:

@@ -1,5 +1,6 @@
 """One step of DP-SGD: draw, clip, add noise, count."""
 
+import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,15 +12,21 @@ from torch.utils.data import DataLoader
 
 from lightning_robust._checks import number, whole_number
 from lightning_robust._distributed import broadcast_from_first_rank, rank, world_size
-from lightning_robust.batch import unpack_batch
+from lightning_robust.batch import Batch, map_inputs
 from lightning_robust.losses._base import LossFunction
+from lightning_robust.models._text import encode_batch
 from lightning_robust.privacy._clipping import BoundedAdaptiveClipping, Clipping, clipping_rule
 from lightning_robust.privacy._gradients import ClippedSum
 from lightning_robust.privacy._ledger import Ledger, Mechanism
+from lightning_robust.privacy._padding import Padding
 from lightning_robust.privacy._plan import Planner
 from lightning_robust.privacy._randomness import NoiseDrawnAhead, Randomness, run_randomness
 from lightning_robust.privacy._sampling import PoissonLoader, Unpack
 from lightning_robust.privacy._statement import declare, privacy_statement
+from lightning_robust.tasks import Task
+from lightning_robust.tasks._names import NAMED, as_task
+
+_log = logging.getLogger("lightning.pytorch.lightning_robust")
 
 
 class PrivateStep:
@@ -33,7 +40,9 @@ class PrivateStep:
         noise_multiplier: σ of the whole mechanism, for instance from :func:`calibrate_noise`.
         target_delta: δ. By default min(1e-5, 10^−⌈log₁₀ N⌉) for N records.
         clipping: The clipping rule; `BoundedAdaptiveClipping()` by default.
-        criterion: Maps logits and labels to one loss per record. Cross-entropy by default.
+        task: What is predicted: a name, or a `lightning_robust.tasks.Task`.
+        criterion: Maps outputs and targets to one loss per record. By default the task's, such as cross-entropy.
+        augmentations: How many views of each drawn record to read, and to average before clipping.
         max_physical_batch_size: The most records in one pass. It limits memory and changes no result.
         sample_rate: q. By default batch size × ranks / N.
         unpack: Makes a :class:`Batch` of what the loader yields, if that is no tuple or dict with the usual keys.
@@ -60,10 +69,12 @@ class PrivateStep:
         noise_multiplier: float,
         target_delta: float | None = None,
         clipping: Clipping | None = None,
+        task: str | Task = "multiclass",
         criterion: LossFunction | None = None,
+        augmentations: int = 1,
         max_physical_batch_size: int | None = None,
         sample_rate: float | None = None,
-        unpack: Unpack = unpack_batch,
+        unpack: Unpack | None = None,
         ledger: Ledger | None = None,
         insecure_seed: int | None = None,
     ) -> None:
@@ -73,23 +84,33 @@ class PrivateStep:
         size = max_physical_batch_size
         self.max_physical_batch_size = None if size is None else whole_number("max_physical_batch_size", size)
         self.ledger = Ledger() if ledger is None else ledger
-        self._unpack, self._planner = unpack, Planner()
+        self._task, self._planner, self._padding = as_task(task), Planner(), Padding()
+        self._unpack = unpack or self._unpack_as_usual
         self._sum: ClippedSum | None = None
         self._parts: set[int] = set()
         self._noise: NoiseDrawnAhead | None = None
-        total = self._new_sum()
         if not isinstance(loader, PoissonLoader):
             rate = None if sample_rate is None else number("sample_rate", sample_rate, above=0, at_most=1)
             shares = {"parts": 1, "rank": rank(), "ranks": world_size()}
+            device, views = ClippedSum(model, self.clipping).device, whole_number("augmentations", augmentations)
             loader = PoissonLoader(
-                loader, run_randomness(insecure_seed), sample_rate=rate, device=total.device, **shares
+                loader, run_randomness(insecure_seed), sample_rate=rate, device=device, views=views, **shares
             )
-            loader.check(unpack, unpack, is_plain=unpack is unpack_batch)
+            loader.check(self._unpack, self._unpack, is_plain=unpack is None and type(self._task) in NAMED.values())
             broadcast_from_first_rank([*model.parameters(), *model.buffers()])
         self._loader = loader
+        total = self._new_sum()
         self.clipping.to(total.device)
-        #: The names of the parameters whose gradients take a second pass, one record at a time.
-        self.slow_parameters = total.plan(*(part.to(total.device) for part in loader.example[:2])).general
+        for example in loader.examples:
+            self._padding.observe(example)
+        #: The parameters whose gradients take a second pass, one record at a time: by name, with the reason.
+        self.slow_parameters = total.plan(*_on(total.device, loader.examples[0])).reasons
+        if self.slow_parameters and loader.sampler.rank == 0:
+            name, reason = next(iter(self.slow_parameters.items()))
+            _log.warning(
+                f"{len(self.slow_parameters)} of {len(total.parameters)} trained parameters take the slower "
+                f"per-record route, such as {name}: {reason}."
+            )
         for caveat, most in loader.dataset.known_repeats().items():
             declare(self.ledger, caveat, f"Here k is up to {most}. Keep one record of each for ε to cover it.")
         if self.delta * len(loader.dataset) > 1:
@@ -123,7 +144,7 @@ class PrivateStep:
 
     def add(self, batch: Any) -> None:
         """Clip and add up the gradients of the latest draw. Pass it as it came: this moves it to the device."""
-        inputs, target = self._loader.claim(batch, self._unpack, self._parts)[:2]
+        records = self._loader.claim(batch, self._unpack, self._parts)
         total = self._new_sum()
         if self._sum is None:
             self._sum = total
@@ -139,7 +160,7 @@ class PrivateStep:
         if self._randomness.key is None:
             # Under a known seed, one more record would visibly shift the dropout masks of the others.
             self._randomness.seed_torch(total.device)
-        norms = total.add(inputs.to(total.device), target.to(total.device), at_a_time=self.max_physical_batch_size)
+        norms = total.add(*_on(total.device, records), at_a_time=self.max_physical_batch_size)
         if isinstance(total.clipping, BoundedAdaptiveClipping):
             total.flat[-1] += total.clipping.count(norms)
 
@@ -191,8 +212,24 @@ class PrivateStep:
     def _noise_stream(self) -> Randomness:
         return self._randomness.at(1, self.ledger.steps)
 
+    def _unpack_as_usual(self, batch: Any) -> Batch:
+        return self._task.unpack(encode_batch(self.model, batch))
+
     def _state(self) -> nn.Module:
         return nn.ModuleDict({"ledger": self.ledger, "clipping": self.clipping})
 
     def _new_sum(self) -> ClippedSum:
-        return ClippedSum(self.model, self.clipping, self.criterion, self._planner)
+        views = self._loader.dataset.views
+        return ClippedSum(
+            self.model,
+            self.clipping,
+            self.criterion,
+            self._planner,
+            task=self._task,
+            padding=self._padding,
+            views=views,
+        )
+
+
+def _on(device: torch.device, batch: Batch) -> tuple[Any, Tensor]:
+    return map_inputs(lambda values: values.to(device), batch.inputs), batch.target.to(device)

@@ -4,8 +4,9 @@ A call that has a rule runs on a detached copy of its parameter, so autograd spe
 That also makes any other use of the parameter visible: autograd then still reaches it.
 """
 
+import inspect
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from lightning_robust.privacy._forms import Dense, Form
 from lightning_robust.privacy._rules import RULES, Arguments, Rule
 
 Layout = dict[str, list[tuple[int, ...]]]
+ROWS_ARE_NOT_RECORDS = "the first axis of its layer's input does not run over the records"
 
 _RESHAPES = {Tensor.view, Tensor.reshape, Tensor.unsqueeze, torch.reshape, torch.unsqueeze}
 _READS_VALUES = {
@@ -25,6 +27,8 @@ _READS_VALUES = {
     *(getattr(Tensor, name) for name in ("item", "tolist", "numpy", "equal", "allclose", "nonzero")),
     *(torch.equal, torch.allclose, torch.nonzero),
 }
+# Hugging Face looks whether a mask hides anything only to pick between attention kernels that give one result.
+_READS_HARMLESSLY = "transformers.masking_utils"
 # For each function that sorts, the place of `dim` among its arguments.
 _SORTS = {
     getattr(owner, name): place
@@ -41,24 +45,27 @@ class Trace(TorchFunctionMode):
     """Run the network inside this context, then call `backward`.
 
     Attributes:
-        layout: For each parameter, the output shape per record of every call that used it.
-        unsound: Parameters whose gradient this pass cannot give.
+        layout: For each parameter, the output shape per view of every call that used it.
+        unsound: Parameters whose gradient this pass cannot give, each with the reason.
         forms: The per-record gradients of the others, after `backward`.
     """
 
-    def __init__(self, parameters: Mapping[str, Tensor], records: int, dtype: torch.dtype) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], records: int, dtype: torch.dtype, views: int = 1) -> None:
         super().__init__()
         self.parameters, self.records, self.dtype = parameters, records, dtype
         self.layout: Layout = defaultdict(list)
-        self.unsound: set[str] = set()
+        self.unsound: dict[str, str] = {}
         self.forms: dict[str, Form] = {}
         # The tensors are kept so that their ids are not reused.
         self._known = {id(parameter): (name, parameter) for name, parameter in parameters.items()}
         self._anchor = torch.zeros((), requires_grad=True)
-        self._rows_are_in_order = True
+        self._rows, self._rows_are_in_order = records * views, True
+        self._looked_up = torch.Size()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is F.embedding and len(args) > 1:
+            args = (self._for_each_row(*args[:2]), *args[1:])
         if (rule := RULES.get(func)) is not None and len(args) <= len(rule.names):
             call = {**dict(zip(rule.names, args, strict=False)), **kwargs}
             names = {
@@ -73,7 +80,8 @@ class Trace(TorchFunctionMode):
             self._known[id(result)] = (self._known[id(args[0])][0], result)
         elif func in _READS_VALUES:
             # Python now holds a value of the batch, so one record may decide the path of the others.
-            self.unsound.update(self.parameters)
+            if (caller := _caller()) != _READS_HARMLESSLY:
+                self.give_up(self.parameters, f"{caller} reads a tensor's value, on which the pass may branch")
         elif _may_move_rows(func, args, kwargs):
             self._rows_are_in_order = False
         return result
@@ -83,9 +91,12 @@ class Trace(TorchFunctionMode):
         if outputs.requires_grad:
             sources = [self._anchor, *self.parameters.values()]
             reached = torch.autograd.grad(outputs, sources, grads, allow_unused=True, retain_graph=retain_graph)
-            self.unsound.update(
-                name for name, grad in zip(self.parameters, reached[1:], strict=True) if grad is not None
-            )
+            names = [name for name, grad in zip(self.parameters, reached[1:], strict=True) if grad is not None]
+            self.give_up(names, "it is used in an operation that has no rule for per-record gradients")
+
+    def give_up(self, names: Iterable[str], reason: str) -> None:
+        for name in names:
+            self.unsound.setdefault(name, reason)
 
     def receive(self, rule: Rule, call: Arguments, names: Mapping[str, str], grads: Tensor) -> None:
         """Take the gradient at one call's output."""
@@ -93,6 +104,12 @@ class Trace(TorchFunctionMode):
         for role, name in names.items():
             form = rule.form(call, role, grads, self.records)
             self.forms[name] = Dense(self.forms[name].dense() + form.dense()) if name in self.forms else form
+
+    def _for_each_row(self, indices: Tensor, table: Tensor) -> Tensor:
+        """Positions ``(1, T)`` that follow tokens ``(B, T)`` are looked up per row, so their gradients stay apart."""
+        tokens, self._looked_up = self._looked_up, indices.shape
+        is_shared = indices.ndim == 2 and indices.shape == (1, *tokens[1:])
+        return indices.expand(tokens) if is_shared and id(table) in self._known else indices
 
     def _record(self, func: Any, rule: Rule, call: Arguments, names: Mapping[str, str], positional: int) -> Tensor:
         call.update({role: call[role].detach() for role in names})
@@ -106,11 +123,13 @@ class Trace(TorchFunctionMode):
         output = func(*values[:positional], **keywords)
         output = output.clone() if output._is_view() else output
         shape = (*call["input"].shape[:-1], output.shape[-1]) if is_folded else tuple(output.shape)
-        if shape[0] % self.records or output.numel() == 0 or not self._rows_are_in_order:
-            self.unsound.update(names.values())
+        if not self._rows_are_in_order:
+            self.give_up(names.values(), "its layer follows a sort or a selection of rows")
+        elif shape[0] % self._rows or output.numel() == 0:
+            self.give_up(names.values(), ROWS_ARE_NOT_RECORDS)
         else:
             for name in names.values():
-                self.layout[name].append((shape[0] // self.records, *shape[1:]))
+                self.layout[name].append((shape[0] // self._rows, *shape[1:]))
             output = _Attach.apply(output, self._anchor)
             kept = {name: value.detach() if isinstance(value, Tensor) else value for name, value in call.items()}
             output.register_hook(partial(self._on_gradient, rule, kept, _versions(kept), names))
@@ -120,7 +139,7 @@ class Trace(TorchFunctionMode):
         self, rule: Rule, call: Arguments, versions: list[int], names: Mapping[str, str], grads: Tensor | None
     ) -> None:
         if _versions(call) != versions:
-            self.unsound.update(names.values())
+            self.give_up(names.values(), "its layer's input is later changed in place")
         elif grads is not None:
             self.receive(rule, dict(call), names, grads)
         self.release(call)
@@ -141,6 +160,14 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grads: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         return grads, None
+
+
+def _caller() -> str:
+    """The module, outside torch and this file, whose code is running."""
+    frame = inspect.currentframe()
+    while frame is not None and ((name := frame.f_globals.get("__name__", "")) == __name__ or name[:6] == "torch."):
+        frame = frame.f_back
+    return name
 
 
 def _may_move_rows(func: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> bool:

@@ -160,7 +160,7 @@ def test_clipping_is_in_full_precision_whatever_the_program_has_set(owner):
             each.fp32_precision = "none"
 
 
-def test_inputs_that_are_not_one_tensor_are_refused():
-    records = [({"pixels": inputs}, label) for inputs, label, _ in numbered().dataset]
-    with pytest.raises(TypeError, match="one tensor"):
+def test_inputs_that_are_not_tensors_are_refused():
+    records = [({"pixels": inputs, "name": "a"}, label) for inputs, label, _ in numbered().dataset]
+    with pytest.raises(TypeError, match="hold a str"):
         PrivateStep(network(), torch.utils.data.DataLoader(records, 8), noise_multiplier=1.0)
