@@ -192,7 +192,7 @@ class RobustModule(TaskModule):
                 watched = [watching.enter_context(penalty.watch(network)) for penalty in penalties]
                 logits = self._checked(self.task.outputs(network, batch.inputs), batch.target)
             total = loss = (task_loss or self.task_loss)(logits, batch)
-            seen = {"model": network, "logits": logits, "task_loss": loss, **batch._asdict()}
+            seen = {"model": network, "logits": logits, "task_loss": loss, "task": self.task, **batch._asdict()}
             for penalty, recorded in zip(penalties, watched, strict=True):
                 total = total + penalty.penalize(Step(**seen, progress=self.progress, update=update, watched=recorded))
         return total

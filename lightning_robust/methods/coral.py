@@ -9,13 +9,12 @@ from torch import Tensor, nn
 
 from lightning_robust._lightning import through_transfer_hooks
 from lightning_robust._passes import frozen_statistics
-from lightning_robust.batch import Batch
+from lightning_robust.batch import Batch, map_inputs
 from lightning_robust.evaluation import LoaderView
 from lightning_robust.facts import DataFacts
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.penalties._base import Penalty, Step
-from lightning_robust.penalties._domains import CoralPenalty, trained_features
-from lightning_robust.tasks import Binary, Multiclass, Multilabel, Regression
+from lightning_robust.penalties._domains import CoralPenalty
 
 
 class CORAL(RobustModule):
@@ -29,9 +28,6 @@ class CORAL(RobustModule):
         weight: λ. At 0 this is :class:`ERM`.
         match_means: Align the domains' mean features too.
     """
-
-    # These have one row of features per sample.
-    supported_tasks = (Multiclass, Binary, Multilabel, Regression)
 
     def __init__(
         self, model: str | nn.Module = "auto", *, weight: float = 1.0, match_means: bool = False, **kwargs: Any
@@ -61,17 +57,16 @@ class CORAL(RobustModule):
     def on_fit_end(self) -> None:
         self.alignment.draw_shifted = None
 
-    def _shifted_inputs(self, view: LoaderView, size: int, count: int) -> Tensor:
+    def _shifted_inputs(self, view: LoaderView, size: int, count: int) -> Any:
         # Drawn from the step's own random stream, so that a resumed run sees the same samples.
         batch = through_transfer_hooks(self, view.collate(torch.randint(size, (count,))))
-        inputs = self.unpack_inputs(batch)
-        return inputs.to(self.dtype) if inputs.is_floating_point() else inputs
+        return map_inputs(lambda x: x.to(self.dtype) if x.is_floating_point() else x, self.unpack_inputs(batch))
 
 
 class _Alignment(CoralPenalty):
     """Aligns a batch with as many inputs from `draw_shifted`, or without that, the batch's groups with each other."""
 
-    draw_shifted: Callable[[int], Tensor] | None = None
+    draw_shifted: Callable[[int], Any] | None = None
 
     def prepare(self, model: nn.Module, facts: DataFacts, *, head: str | None = None) -> None:
         # Whether groups are needed shows only once any checkpoint has restored the DataModule.
@@ -82,5 +77,6 @@ class _Alignment(CoralPenalty):
             return super().penalize(step)
         inputs = self.draw_shifted(len(step.logits))
         with frozen_statistics(step.model), self.watch(step.model) as head_inputs:
-            logits = step.model(inputs)
-        return self(trained_features(step.watched, step.logits), trained_features(head_inputs, logits))
+            logits = step.outputs(inputs)
+        own = self._features(step, step.watched, step.logits, step.inputs)
+        return self(own, self._features(step, head_inputs, logits, inputs))

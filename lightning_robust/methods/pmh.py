@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -14,7 +15,7 @@ from lightning_robust._checks import one_of, whole_number
 from lightning_robust._distributed import broadcast_from_first_rank, rank, world_size
 from lightning_robust._lightning import loader_source, through_transfer_hooks
 from lightning_robust._passes import evaluation_mode
-from lightning_robust.batch import Batch
+from lightning_robust.batch import Batch, map_inputs
 from lightning_robust.checkpoint import RECORD_KEY, read_record
 from lightning_robust.evaluation import LoaderView
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
@@ -22,10 +23,13 @@ from lightning_robust.methods._side_data import extra_loader, has_transfer_hooks
 from lightning_robust.methods._warm_up import warn_if_still_warming_up
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.models._activations import changing_output, recording_outputs
+from lightning_robust.models._text import encode_inputs
 from lightning_robust.nuisance import Covariance, Estimator
 from lightning_robust.nuisance._probes import Probes
 from lightning_robust.penalties._base import Penalty
-from lightning_robust.penalties._matching import MatchingPenalty
+from lightning_robust.penalties._features import mean_over_positions, real_positions
+from lightning_robust.penalties._matching import MatchingPenalty, continuous_inputs, with_nuisance
+from lightning_robust.tasks import Multiclass, Task
 
 CONTROLS = ("augmentation", "isotropic", "wrong", "signal")
 
@@ -53,7 +57,8 @@ class PMH(RobustModule):
         exact: Take derivatives in place of finite differences.
         layers: Names of layers whose outputs to keep still, in place of the head's input.
         normalize: Scale the features to unit length first.
-        inject_at: The name of a layer whose output the nuisance is added to, and Σ is estimated on.
+        inject_at: The name of a layer whose output the nuisance is added to, and Σ is estimated on. Token
+            inputs need one, such as their embedding layer.
         broadcast: How a Σ that describes one position is spread over a sequence.
     """
 
@@ -103,6 +108,7 @@ class PMH(RobustModule):
         self.water_filling = water_filling
         self.control = None if control is None else one_of("control", control, CONTROLS)
         self.register_buffer("_is_estimated", torch.tensor(False))
+        self._refuse_missing_classes()
 
     @property
     def covariance(self) -> Covariance:
@@ -154,13 +160,25 @@ class PMH(RobustModule):
         if self._estimator is None:
             checkpoint.get("hyper_parameters", {}).pop("covariance", None)
 
+    def _refuse_missing_classes(self) -> None:
+        estimator, task = self._estimator, type(self.task)
+        aligns_classes = estimator is not None and estimator.reads == "domains"
+        needs_logits = isinstance(estimator, nuisance.AttackEstimator) and not issubclass(task, Multiclass)
+        if needs_logits or (task.classes is Task.classes and (aligns_classes or self.control == "signal")):
+            name = type(estimator).__name__ if aligns_classes or needs_logits else "control='signal'"
+            raise ValueError(
+                f"{name} needs the classes of the multiclass task, and the task is {task.__name__}. Estimate Σ with "
+                "PairEstimator or AugmentationEstimator, and control with 'wrong' or 'isotropic'."
+            )
+
     def _augmented_loss(self, batch: Batch) -> Tensor:
         def augment(values: Tensor) -> Tensor:
             (draw,) = Probes(self.covariance, values.shape, self.matching.broadcast).draws(1)
-            return values + draw.to(values)
+            is_real = real_positions(values, batch.inputs)
+            return values + (draw.to(values) if is_real is None else draw.to(values) * is_real)
 
         if self.matching.inject_at is None:
-            return self.objective(self.model, batch._replace(inputs=augment(batch.inputs)))
+            return self.objective(self.model, batch._replace(inputs=with_nuisance(self.model, batch.inputs, augment)))
         with changing_output(self.model, self.matching.inject_at, augment):
             return self.objective(self.model, batch)
 
@@ -203,7 +221,8 @@ class PMH(RobustModule):
             data = self._training_data(plain=estimator.reads == "domains")
         if estimator.reads == "domains":
             shifted = self._unpacked(extra_loader(self.trainer, "shifted_dataloader", name))
-        return estimator.estimate(data, shifted, model=self.model, encode=self._encode)
+        encode = partial(self._encode, pooled=not isinstance(estimator, nuisance.SequenceEstimator))
+        return estimator.estimate(data, shifted, model=self.model, encode=encode)
 
     def _training_data(self, *, plain: bool = False) -> "_Unpacked":
         loader = loader_source(self.trainer, "fit").dataloader()
@@ -215,13 +234,18 @@ class PMH(RobustModule):
     def _unpacked(self, loader: Any, *, batch_size: int | None = None) -> "_Unpacked":
         return _Unpacked(self, _own_share(loader, self._run_seed + self.current_epoch, batch_size=batch_size))
 
-    def _encode(self, inputs: Tensor) -> Tensor:
-        inputs = inputs.to(self.device)
+    def _encode(self, inputs: Any, *, pooled: bool = True) -> Tensor:
+        """Where the nuisance enters. Padded sequences differ in length, so each is `pooled` to its mean position."""
+        inputs = map_inputs(lambda values: values.to(self.device), encode_inputs(self.model, inputs))
         if (layer := self.matching.inject_at) is None:
-            return inputs
-        with recording_outputs(self.model, [layer]) as outputs:
-            self.model(inputs.to(self.dtype) if inputs.is_floating_point() else inputs)
-        return outputs[layer]
+            values = continuous_inputs(self.model, inputs)
+        else:
+            with recording_outputs(self.model, [layer]) as outputs:
+                self.task.outputs(
+                    self.model, map_inputs(lambda x: x.to(self.dtype) if x.is_floating_point() else x, inputs)
+                )
+            values = outputs[layer]
+        return mean_over_positions(values, inputs) if pooled else values
 
 
 def _own_share(loader: Any, seed: int, *, batch_size: int | None = None) -> Any:

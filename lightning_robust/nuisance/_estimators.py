@@ -1,6 +1,6 @@
 """The estimators that read one dataset: D2, D3, D5, D6 and D7 of the paper."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_robust._checks import whole_number
 from lightning_robust._distributed import gather_objects
 from lightning_robust.attacks import PGD
+from lightning_robust.batch import map_inputs
 from lightning_robust.nuisance._covariance import Covariance, DiagonalCovariance, IsotropicCovariance
 from lightning_robust.nuisance._estimator import LARGEST_RANK, Estimator, LowRankEstimator
 from lightning_robust.nuisance._lighting import LightingShift
@@ -58,7 +59,7 @@ class AugmentationEstimator(LowRankEstimator):
         for inputs in reading.inputs():
             for transform in self.transforms:
                 # The copy guards against a transform that works in place.
-                yield reading.difference(inputs, transform(inputs.clone()))
+                yield reading.difference(inputs, transform(map_inputs(Tensor.clone, inputs)))
 
 
 class CoordinateEstimator(Estimator):
@@ -118,7 +119,8 @@ class SequenceEstimator(LowRankEstimator):
     Σ describes one position, so use it with the penalty's ``broadcast="independent"``.
 
     Args:
-        padding_value: Positions that hold nothing but this value are left out.
+        padding_value: Positions that hold nothing but this value are left out, as are those that an
+            ``attention_mask`` marks.
     """
 
     def __init__(self, *, padding_value: float | None = None, **kwargs: Any) -> None:
@@ -135,11 +137,13 @@ class SequenceEstimator(LowRankEstimator):
                 )
             sequences = sequences.flatten(2)
             steps = sequences.diff(dim=1)
-            if self.padding_value is None:
-                yield steps.flatten(0, 1)
-            else:
-                is_real = (sequences != self.padding_value).any(2)
-                yield steps[is_real[:, 1:] & is_real[:, :-1]]
+            mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+            is_real = torch.ones_like(sequences[..., 0], dtype=torch.bool)
+            if mask is not None and mask.numel() == is_real.numel():
+                is_real &= mask.reshape_as(is_real).to(is_real)
+            if self.padding_value is not None:
+                is_real &= (sequences != self.padding_value).any(2)
+            yield steps[is_real[:, 1:] & is_real[:, :-1]]
 
 
 class PairEstimator(LowRankEstimator):

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_robust.batch import call_network
 from lightning_robust.facts import DataFacts
+from lightning_robust.tasks import Task
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,10 +25,11 @@ class Step:
         progress: The fraction of training done; 1 if training has no set end.
         update: False in an extra pass, in which a penalty must not change its state or talk to other ranks.
         watched: What this penalty's `watch` yielded.
+        task: What is predicted, if a method took the step.
     """
 
     model: nn.Module
-    inputs: Tensor
+    inputs: Any
     target: Tensor
     group: Tensor | None = None
     logits: Tensor
@@ -34,6 +37,11 @@ class Step:
     progress: float = 1.0
     update: bool = True
     watched: Any = None
+    task: Task | None = None
+
+    def outputs(self, inputs: Any) -> Any:
+        """What `logits` would be for other `inputs`."""
+        return call_network(self.model, inputs) if self.task is None else self.task.outputs(self.model, inputs)
 
 
 class Penalty(nn.Module):

@@ -9,14 +9,17 @@ from torch.nn import functional as F
 
 from lightning_robust._checks import number
 from lightning_robust.facts import DataFacts
-from lightning_robust.models._head import find_head, recording_inputs
+from lightning_robust.models._head import recording_inputs
 from lightning_robust.penalties._base import Penalty, Step
+from lightning_robust.penalties._features import feature_reader, mean_over_positions
+from lightning_robust.tasks import Multiclass
 
 
 class CoralPenalty(Penalty):
     """Deep CORAL (Sun and Saenko, 2016): weight·‖C₁ − C₂‖²_F / (4D²) between two domains' feature covariances.
 
     In a method's `penalties`, the domains are the batch's groups, and the result is the mean over their pairs.
+    Features of tokens or pixels are averaged over each sample's positions, without padding.
 
     Args:
         weight: λ.
@@ -50,12 +53,24 @@ class CoralPenalty(Penalty):
         _require_two_groups("CORAL", facts)
 
     def watch(self, model: nn.Module) -> Any:
-        return recording_inputs(find_head(model, self._head))
+        return recording_inputs(feature_reader(model, self._head))
 
     def penalize(self, step: Step) -> Tensor:
-        features, groups = trained_features(step.watched, step.logits), _groups("CORAL", step)
+        features, groups = self._features(step, step.watched, step.logits, step.inputs), _groups("CORAL", step)
+        # A pair of answers has two rows of features.
+        groups = groups.repeat_interleave(len(features) // len(groups))
         pairs = list(combinations([features[groups == group] for group in groups.unique()], 2))
         return sum((self(*pair) / len(pairs) for pair in pairs), step.task_loss.new_zeros(()))
+
+    def _features(self, step: Step, head_inputs: list[Tensor], logits: Tensor, inputs: Any) -> Tensor:
+        """The head's input, or the logits if nothing before the head is trained."""
+        is_trained = bool(head_inputs) and head_inputs[0].requires_grad
+        features = mean_over_positions(head_inputs[0] if is_trained else logits, inputs)
+        if step.task is None or isinstance(step.task, Multiclass) or features.ndim < 3:
+            return features
+        is_linear = is_trained and isinstance(feature_reader(step.model, self._head), nn.Linear)
+        # Sequences, and whatever a linear layer reads, have their features last.
+        return features.flatten(1, -2).mean(1) if is_linear or features.ndim == 3 else features.flatten(2).mean(2)
 
 
 class InvariancePenalty(Penalty):
@@ -88,11 +103,6 @@ class InvariancePenalty(Penalty):
     def penalize(self, step: Step) -> Tensor:
         groups = _groups("IRMv1", step)
         return step.task_loss.new_zeros(()) if step.progress < self.warmup else self(step.logits, step.target, groups)
-
-
-def trained_features(head_inputs: list[Tensor], logits: Tensor) -> Tensor:
-    """The head's input, or the logits if nothing before the head is trained."""
-    return head_inputs[0] if head_inputs and head_inputs[0].requires_grad else logits
 
 
 def _covariance(features: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -17,14 +18,16 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust._passes import frozen_statistics
+from lightning_robust.batch import call_network
 from lightning_robust.facts import DataFacts
 from lightning_robust.models._activations import changing_output, first_tensor, recording_outputs
-from lightning_robust.models._head import find_head, find_layer, recording_inputs
+from lightning_robust.models._head import find_layer, recording_inputs
 from lightning_robust.models._recomputation import outside_checkpoints
 from lightning_robust.nuisance import Covariance, IsotropicCovariance
 from lightning_robust.nuisance._probes import Probes
 from lightning_robust.nuisance._spectrum import warn_unless_good
 from lightning_robust.penalties._base import Penalty, Step
+from lightning_robust.penalties._features import feature_reader, real_positions, without_padding
 from lightning_robust.penalties._replay import Replay, uses_batch_statistics
 
 
@@ -43,7 +46,8 @@ class MatchingPenalty(Penalty):
 
     Alone, ``penalty(encoder, inputs)`` takes the encoder's output for φ. In a method's `penalties`, φ is the head's
     input, or the logits if nothing before the head is trained. Both passes share dropout masks and BatchNorm's
-    batch statistics, and the second leaves the running statistics alone.
+    batch statistics, and the second leaves the running statistics alone. Positions that an ``attention_mask`` marks
+    as padding get no δ, and are left out of φ.
 
     Args:
         covariance: Σ; isotropic by default.
@@ -114,32 +118,43 @@ class MatchingPenalty(Penalty):
 
         Args:
             encoder: Maps a batch to its features. To use BatchNorm or name layers, an nn.Module or its method.
-            inputs: A batch, or a dict of keyword arguments if `inject_at` is set.
+            inputs: A batch, or a dict of keyword arguments. Without `inject_at`, δ is added to its one float tensor.
             task_loss: Turns the cap on.
             progress: The fraction of training done. Turns the warm-up on.
         """
         model = encoder if isinstance(encoder, nn.Module) else _Function(encoder)
         with frozen_statistics(model), self._watching(model, _device_of(model, inputs), head=None) as watched:
-            output = _call(model, inputs)
-        return self._weighted(model, inputs, output, watched, task_loss, progress, head=None)
+            output = call_network(model, inputs)
+        return self._weighted(
+            model, partial(call_network, model), inputs, output, watched, task_loss, progress, head=None
+        )
 
     def prepare(self, model: nn.Module, facts: DataFacts, *, head: str | None = None) -> None:
         self._head = head
         for name in self._named_layers():
             find_layer(model, name)
         if self.inject_at is None and self.covariance.dimension is not None:
-            Probes(self.covariance, (1, *facts.input_shape), self.broadcast)
+            try:
+                shape = facts.input_shape
+            except ValueError:
+                # A mapping of inputs has no one shape. The first step checks it.
+                return
+            if shape:
+                Probes(self.covariance, (1, *shape), self.broadcast)
 
     def watch(self, model: nn.Module) -> Any:
         return self._watching(model, _device_of(model, None), head=self._head_of(model))
 
     def penalize(self, step: Step) -> Tensor:
         head = self._head_of(step.model)
-        return self._weighted(step.model, step.inputs, step.logits, step.watched, step.task_loss, step.progress, head)
+        return self._weighted(
+            step.model, step.outputs, step.inputs, step.logits, step.watched, step.task_loss, step.progress, head
+        )
 
     def _weighted(
         self,
         model: nn.Module,
+        run: Callable[[Any], Any],
         inputs: Any,
         output: Any,
         watched: tuple[Replay, _Activations],
@@ -149,7 +164,7 @@ class MatchingPenalty(Penalty):
     ) -> Tensor:
         replay, seen = watched
         # Checked during the warm-up too, so that a mistake shows in the first step.
-        site = self._injection_site(inputs, seen)
+        site = self._injection_site(model, inputs, seen)
         probes = Probes(self.covariance, site.shape, self.broadcast)
         strength = self._strength(progress)
         if self.weight == 0:
@@ -158,18 +173,21 @@ class MatchingPenalty(Penalty):
             head = None
         if self.layers and torch.is_grad_enabled() and not any(seen.layers[n].requires_grad for n in self.layers):
             warnings.warn(f"Nothing up to {self.layers} is trained, so matching there has no effect.", stacklevel=2)
+        moved_by = partial(self._features_with, model, run, inputs, head)
         if strength == 0:
             if self.probes == "all":
                 probes.check_basis()
             if self.exact and not self._has_differentiated:
                 with replay.replaying():
-                    self._changes(model, inputs, torch.zeros_like(site), self._features(seen, output, head), head)
+                    self._changes(moved_by, torch.zeros_like(site), self._features(seen, inputs, output, head))
             return torch.zeros((), device=site.device)
-        clean = self._features(seen, output, head)
+        clean, is_real = self._features(seen, inputs, output, head), real_positions(site, inputs)
         drift = torch.zeros((), device=site.device)
         for probe in probes.basis() if self.probes == "all" else probes.draws(int(self.probes)):
             with replay.replaying():
-                changes = self._changes(model, inputs, probe.to(site), clean, head)
+                changes = self._changes(
+                    moved_by, probe.to(site) if is_real is None else probe.to(site) * is_real, clean
+                )
             drift = drift + sum(change.square().sum() for change in changes) / (len(changes) * len(site))
         penalty = self.weight * drift
         if self.cap is not None and task_loss is not None:
@@ -178,16 +196,14 @@ class MatchingPenalty(Penalty):
             penalty = penalty * torch.where(size > limit, limit / size, 1.0)
         return strength * penalty
 
-    def _changes(
-        self, model: nn.Module, inputs: Any, probe: Tensor, clean: list[Tensor], head: nn.Module | None
-    ) -> list[Tensor]:
+    def _changes(self, moved_by: Callable[..., list[Tensor]], probe: Tensor, clean: list[Tensor]) -> list[Tensor]:
         """J·δ for each feature map, exactly or by a finite difference."""
         if not self.exact:
-            moved = self._features_with(model, inputs, lambda values: values + self.step * probe, head)
+            moved = moved_by(lambda values: values + self.step * probe)
             return [(after - before) / self.step for after, before in zip(moved, clean, strict=True)]
         try:
             with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
-                moved = self._features_with(model, inputs, lambda x: forward_ad.make_dual(x.contiguous(), probe), head)
+                moved = moved_by(lambda values: forward_ad.make_dual(values.contiguous(), probe))
                 tangents = [forward_ad.unpack_dual(features).tangent for features in moved]
         except NotImplementedError as error:
             raise ValueError(f"A layer has no forward-mode derivative, so set `exact=False`. {error}") from error
@@ -195,25 +211,31 @@ class MatchingPenalty(Penalty):
         return [torch.zeros_like(like) if t is None else t for t, like in zip(tangents, clean, strict=True)]
 
     def _features_with(
-        self, model: nn.Module, inputs: Any, change: Callable[[Tensor], Tensor], head: nn.Module | None
+        self,
+        model: nn.Module,
+        run: Callable[[Any], Any],
+        inputs: Any,
+        head: nn.Module | None,
+        change: Callable[[Tensor], Tensor],
     ) -> list[Tensor]:
         with self._recording(model, self.layers, head) as seen:
             if self.inject_at is None:
-                output = model(change(inputs))
+                output = run(with_nuisance(model, inputs, change))
             else:
                 with changing_output(model, self.inject_at, change):
-                    output = _call(model, inputs)
-        return self._features(seen, output, head)
+                    output = run(inputs)
+        return self._features(seen, inputs, output, head)
 
-    def _features(self, seen: _Activations, output: Any, head: nn.Module | None) -> list[Tensor]:
+    def _features(self, seen: _Activations, inputs: Any, output: Any, head: nn.Module | None) -> list[Tensor]:
         found = [seen.layers[name] for name in self.layers]
         found = found or [first_tensor(output) if head is None else seen.head_inputs[-1]]
+        found = [without_padding(part, inputs) for part in found]
         rows = [part.to(torch.promote_types(part.dtype, torch.float32)).reshape(len(part), -1) for part in found]
         return [F.normalize(part) for part in rows] if self.normalize else rows
 
-    def _injection_site(self, inputs: Any, seen: _Activations) -> Tensor:
-        site = inputs if self.inject_at is None else seen.layers[self.inject_at]
-        if not isinstance(site, Tensor) or not site.is_floating_point():
+    def _injection_site(self, model: nn.Module, inputs: Any, seen: _Activations) -> Tensor:
+        site = continuous_inputs(model, inputs) if self.inject_at is None else seen.layers[self.inject_at]
+        if not site.is_floating_point():
             raise TypeError("Nuisance can only be added to a float tensor. Set `inject_at` to the embedding layer.")
         order = list(seen.layers)
         if self.inject_at is not None and order[0] != self.inject_at:
@@ -265,7 +287,7 @@ class MatchingPenalty(Penalty):
         return list(dict.fromkeys([*([] if self.inject_at is None else [self.inject_at]), *self.layers]))
 
     def _head_of(self, model: nn.Module) -> nn.Module | None:
-        return None if self.layers else find_head(model, self._head)
+        return None if self.layers else feature_reader(model, self._head)
 
 
 class _Function(nn.Module):
@@ -291,8 +313,26 @@ class _Function(nn.Module):
             return self._function(*args, **kwargs)
 
 
-def _call(model: nn.Module, inputs: Any) -> Any:
-    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+def continuous_inputs(model: nn.Module, inputs: Any) -> Tensor:
+    """The tensor among `inputs` to which a nuisance is added."""
+    given = [value for key, value in inputs.items() if "mask" not in key] if isinstance(inputs, Mapping) else [inputs]
+    floats = [value for value in given if isinstance(value, Tensor) and value.is_floating_point()]
+    if len(floats) == 1:
+        return floats[0]
+    tables = [name for name, layer in model.named_modules() if isinstance(layer, nn.Embedding)]
+    layer = f"the embedding layer, as inject_at={tables[0]!r}" if tables else "the layer whose output should get it"
+    raise TypeError(
+        f"Nuisance can only be added to a float tensor, and the inputs have {len(floats) or 'none'}. "
+        f"Set `inject_at` to {layer}, and give a `covariance` on the scale of its output."
+    )
+
+
+def with_nuisance(model: nn.Module, inputs: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """`inputs` with `change` of their continuous tensor."""
+    site = continuous_inputs(model, inputs)
+    if isinstance(inputs, Mapping):
+        return {key: change(value) if value is site else value for key, value in inputs.items()}
+    return change(site)
 
 
 def _device_of(model: nn.Module, inputs: Any) -> torch.device:

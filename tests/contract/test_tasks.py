@@ -21,11 +21,12 @@ PAIRS = [
     for task in NAMES
     if method.serves(task) and (name != "AdversarialTraining" or task in CONTINUOUS)
 ]
-ARGUMENTS = {"GroupDRO": {"by": "group"}, "PMH": {"covariance": "isotropic"}}
+ARGUMENTS = {"GroupDRO": {"by": "group"}, "PMH": {"covariance": None}}
 
 
 def make(name, task, **options):
-    return build(name, problem(task).network, task=task, **{**ARGUMENTS.get(name, {}), **options})
+    site = {"inject_at": "embedding"} if name == "PMH" and task not in CONTINUOUS else {}
+    return build(name, problem(task).network, task=task, **{**ARGUMENTS.get(name, {}), **site, **options})
 
 
 def fit(module, task, **options):

@@ -1,0 +1,44 @@
+"""The features that penalties read, which may have a value for each position of a padded sequence."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_robust.models._head import find_head
+
+
+def feature_reader(model: nn.Module, name: str | None) -> nn.Module:
+    """The network's head. That of a network without linear layers, such as a segmenter, is its last convolution."""
+    convolutions = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+    has_linear = any(isinstance(layer, nn.Linear) for layer in model.modules())
+    if name is None and convolutions and not has_linear and not hasattr(model, "get_classifier"):
+        return convolutions[-1]
+    return find_head(model, name)
+
+
+def real_positions(values: Tensor, inputs: Any) -> Tensor | None:
+    """The attention mask of `inputs`, shaped to go with `values`. None if these do not run along it."""
+    mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+    if not isinstance(mask, Tensor) or mask.ndim < 2:
+        return None
+    # A task may have folded each sample's sequences into the first axis.
+    for own in (mask, mask.flatten(0, -2)):
+        # Pooled features can be as many as the positions by chance.
+        is_sequence = values.ndim > own.ndim or any(values is given for given in inputs.values())
+        if is_sequence and values.shape[: own.ndim] == own.shape:
+            return own.ne(0).view(*own.shape, *[1] * (values.ndim - own.ndim)).to(values.device)
+    return None
+
+
+def without_padding(values: Tensor, inputs: Any) -> Tensor:
+    """`values` with zeros at padded positions."""
+    is_real = real_positions(values, inputs)
+    return values if is_real is None else values.masked_fill(~is_real, 0)
+
+
+def mean_over_positions(values: Tensor, inputs: Any) -> Tensor:
+    """The mean of a sequence ``(B, T, D)`` over its real positions. Anything else stays as it is."""
+    if values.ndim != 3 or (is_real := real_positions(values, inputs)) is None:
+        return values
+    return values.masked_fill(~is_real, 0).sum(1) / is_real.sum(1).clamp(min=1)
