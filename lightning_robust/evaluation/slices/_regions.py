@@ -30,8 +30,8 @@ class RegionSearch:
         counts = np.bincount(labels, minlength=max(labels.max(), predictions.max()) + 1)
         # One more row, for classes that the search has not seen.
         means = np.tile(features.mean(0), (len(counts) + 1, 1))
-        for label in np.flatnonzero(counts):
-            means[label] = features[labels == label].mean(0)
+        for seen in np.flatnonzero(counts):
+            means[seen] = features[labels == seen].mean(0)
         features -= means[labels]
         basis = randomized_svd(features, min(_COMPONENTS, *features.shape), random_state=seed)[2].astype(float)
         points, centres = features @ basis.T, means @ basis.T

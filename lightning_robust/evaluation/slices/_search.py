@@ -82,4 +82,5 @@ def _extends_to_other_classes(one: Slice, samples: Samples, outcomes: Outcomes) 
     others = outcomes.labels != one.label
     covered, rest = one.covers(samples, outcomes.labels)[others], outcomes[others]
     terms = np.stack([np.ones(len(covered)), rest.errors, expected_errors(rest.labels, rest.errors)])
-    return bool(log_likelihood_ratio(*terms[:, covered].sum(1, keepdims=True), rest.errors)[0] >= _LEAST_TO_EXTEND)
+    size, wrong, expected = terms[:, covered].sum(1, keepdims=True)
+    return bool(log_likelihood_ratio(size, wrong, expected, rest.errors)[0] >= _LEAST_TO_EXTEND)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_robust._labels import hard_labels
 from lightning_robust.batch import Batch
 from lightning_robust.evaluation import Predictor, Probe
 from lightning_robust.evaluation._scores import Table, as_figure, extreme_figure, mean_figure, paired
@@ -71,7 +72,8 @@ class Slices(Check):
             raise TypeError("`slices` must be True, False or the `slices` of an earlier report.")
         stored = [one for one in frozen or () if isinstance(one, Mapping)]
         self._networks = {one["network"] for one in stored if one.get("network")}
-        self.frozen = frozen and [o if isinstance(o, Slice) else Slice.from_dict(o["definition"]) for o in frozen]
+        slices = [one if isinstance(one, Slice) else Slice.from_dict(one["definition"]) for one in frozen or ()]
+        self.frozen = None if frozen is None else slices
 
     def measure(self, evaluator: "Evaluator") -> list[Sliced]:
         if self.frozen is None and evaluator.data.size < _LEAST_SAMPLES:
@@ -82,7 +84,7 @@ class Slices(Check):
             limit = min(limit or _MOST_SAMPLES, _MOST_SAMPLES, _MOST_VALUES // width)
         tables = evaluator.run("Slices", probe, limit)
         if self.frozen is None:
-            samples, outcomes = probe.samples(tables[0].pop("samples")), _outcomes(tables[0])  # type: ignore[attr-defined]
+            samples, outcomes = probe.samples(tables[0].pop("samples")), _outcomes(tables[0])
             held_out = held_out_part(outcomes, seed)
             slices, searched = search(select(samples, ~held_out), outcomes[~held_out], seed), int((~held_out).sum())
             tables = [{name: column[held_out] for name, column in table.items()} for table in tables]
@@ -212,7 +214,7 @@ class _SliceProbe(Probe):
         if self.frozen is None:
             columns[0]["samples"] = values
         else:
-            samples, labels = self.samples(values.numpy(force=True)), task.classes(batch.target).numpy(force=True)
+            samples, labels = self.samples(values.numpy(force=True)), hard_labels(batch.target).numpy(force=True)
             for index, one in enumerate(self.frozen):
                 columns[0][f"place_{index}"] = torch.from_numpy(one.locate(samples, labels))
         return columns
