@@ -37,7 +37,7 @@ def _typo(word: str, where: float, how: float, which: float) -> str:
     if len(word) < _SHORTEST_MISTYPED:
         return word
     place = 1 + int(where * (len(word) - 2))
-    letter, following = word[place : place + 2]
+    letter, following = word[place], word[place + 1]
     beside = _NEIGHBOURS.get(letter, "")
     slips = [following, letter + letter + following]
     slips += [following + letter] if letter != following else []

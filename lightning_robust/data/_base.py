@@ -258,7 +258,8 @@ class SourceDataModule(LightningDataModule):
         if self.skip_damaged:
             samples, self.skipped = without_damaged(samples)
             if self.skipped:
-                warnings.warn("\n".join([f"Skipped {len(self.skipped):,} image(s):", *self.skipped]), stacklevel=2)
+                kind = "clip" if self.source.modality == "audio" else "image"
+                warnings.warn("\n".join([f"Skipped {len(self.skipped):,} {kind}(s):", *self.skipped]), stacklevel=2)
         return self._loader(samples.transformed(self._eval_transform))
 
     def state_dict(self) -> dict[str, Any]:

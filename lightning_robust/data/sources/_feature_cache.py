@@ -72,7 +72,7 @@ def _digest(*parts: Any) -> bytes:
     for part in parts:
         if isinstance(part, Tensor):
             digest.update(f"{part.dtype}{part.shape}".encode())
-            digest.update(part.cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            digest.update(part.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         else:
             digest.update(ascii(part).encode())
     return digest.digest()[:16]

@@ -51,7 +51,7 @@ class MaskFiles:
         values = found if names is None else [value for value in range(min(len(names), _VALUES)) if value != ignored]
         if unnamed := sorted(set(found) - set(values)):
             raise ValueError(
-                f"The mask {_shown(paths[counts[:, unnamed[0]].argmax()])} has the value {unnamed[0]}, and "
+                f"The mask {_shown(paths[int(counts[:, unnamed[0]].argmax())])} has the value {unnamed[0]}, and "
                 f"`class_names` names only 0 to {len(names or ()) - 1}. Add its name, or make it the `ignore_label`."
             )
         if len(values) < 2:
