@@ -57,6 +57,11 @@ def steps(device: torch.device) -> Iterator[Figure]:
         seconds = step_seconds(methods, loader, device, steps=4, rounds=3)
         for name in ("SAM", "FairSAM"):
             yield Figure(f"{name} step over an ERM step, {network}", seconds[name] / seconds["ERM"], at_most=2.1)
+        methods |= {name: partial(methods[name], perturb_every=5) for name in ("SAM", "FairSAM")}
+        seconds = step_seconds(methods, loader, device, steps=10, rounds=3, cycle=5)
+        for name in ("SAM", "FairSAM"):
+            ratio = seconds[name] / seconds["ERM"]
+            yield Figure(f"{name} perturbing every fifth step, over ERM, {network}", ratio, at_most=1.25)
 
 
 def memory(device: torch.device) -> Iterator[Figure]:

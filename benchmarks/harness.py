@@ -67,8 +67,12 @@ def step_seconds(
     steps: int = 6,
     skip: int = 1,
     rounds: int = 3,
+    cycle: int = 1,
 ) -> dict[str, float]:
-    """The median time of a training step inside a real Trainer, taking turns, without the first `skip` steps."""
+    """The median time of a training step inside a real Trainer, taking turns, without the first `skip` steps.
+
+    Where steps differ in a repeating pattern, `cycle` is its length: the median alone would miss the rare long step.
+    """
     times: dict[str, list[float]] = {name: [] for name in modules}
     for _ in range(rounds):
         for name, make in modules.items():
@@ -83,7 +87,7 @@ def step_seconds(
                 enable_progress_bar=False,
                 enable_model_summary=False,
             ).fit(make(), loader)
-            times[name] += timer.seconds[skip:]
+            times[name] += [statistics.mean(timer.seconds[at : at + cycle]) for at in range(skip, skip + steps, cycle)]
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 

@@ -30,6 +30,7 @@ LATER_ARGUMENTS: dict[str, Any] = {
     "keep_overlap": False,
     "FrozenFeatures.preprocessing": "published",
     "TimmClassifier.preprocessing": "auto",
+    "perturb_every": 1,
     "skip_damaged": False,
     "task": "multiclass",
     "unit_names": None,

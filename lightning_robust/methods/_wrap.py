@@ -60,8 +60,8 @@ def unwrapped(module: Any) -> Any:
 class SharpnessAwareStep:
     """Stands in for a module's `training_step`. An object, unlike a closure, follows the module into a copy."""
 
-    def __init__(self, module: Any, rho: float) -> None:
-        self.module, self.rho = module, rho
+    def __init__(self, module: Any, rho: float, perturb_every: int) -> None:
+        self.module, self.rho, self.perturb_every = module, rho, perturb_every
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -76,7 +76,7 @@ class SharpnessAwareStep:
         module = self.module
         step, trainer = type(module).training_step.__get__(module), module.trainer
         # A `validation_step` may borrow the training step.
-        if not trainer.training:
+        if not trainer.training or trainer.global_step % self.perturb_every:
             return step(*args, **kwargs)
         check_whole_weights(trainer, "SAM.wrap")
         if not module.automatic_optimization:

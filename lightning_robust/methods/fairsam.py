@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from lightning_robust._checks import number, one_of
+from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust.batch import Batch
 from lightning_robust.losses._last_layer import last_layer_gradient_norms, recording_layers
 from lightning_robust.losses._sample_weights import (
@@ -31,6 +31,7 @@ class FairSAM(GroupedModule):
         rho: The radius ρ of the ball of weights.
         sharpness: ``first_order`` is free. ``second_order`` costs three more forward passes, in fp32.
         probe_std: The standard deviation, per weight, of the second-order estimate's random probe.
+        perturb_every: Perturb on every k-th optimizer step only. The steps between are ordinary ones, at half the cost.
     """
 
     def __init__(
@@ -40,14 +41,18 @@ class FairSAM(GroupedModule):
         rho: float = 0.05,
         sharpness: Literal["first_order", "second_order"] = "first_order",
         probe_std: float = 1e-3,
+        perturb_every: int = 1,
         **kwargs: Any,
     ) -> None:
         super().__init__(model, **kwargs)
         self.rho = number("rho", rho, at_least=0)
         self.sharpness = one_of("sharpness", sharpness, ("first_order", "second_order"))
         self.probe_std = number("probe_std", probe_std, above=0)
+        self.perturb_every = whole_number("perturb_every", perturb_every)
 
     def training_loss(self, batch: Batch) -> Tensor:
+        if self.global_step % self.perturb_every:
+            return self.objective(self.model, batch)
         if self.sharpness == "second_order":
             ascent = self._second_order_ascent(batch)
         elif isinstance(self.task, Multiclass):
