@@ -1,7 +1,7 @@
 """Guards for extra passes through a network, which must leave no trace on its training."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -54,7 +54,10 @@ def seed_generators(seed: int, device: torch.device) -> None:
     """Seed torch on the CPU and on `device` alone; `torch.manual_seed` is too slow for every step."""
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
-        torch.get_device_module(device).manual_seed(seed)
+        backend = torch.get_device_module(device)
+        # `manual_seed` goes to the current device, which need not be this one. MPS has only one.
+        with nullcontext() if device.type == "mps" else backend.device(device):
+            backend.manual_seed(seed)
 
 
 def uncompiled() -> AbstractContextManager[Any]:

@@ -59,7 +59,9 @@ class Ball:
         return points if self.bounds is None else points.clamp_(*self.bounds)
 
     def _normal(self, generator: torch.Generator) -> Tensor:
-        return torch.special.ndtri(self._uniform(generator, self.centre.shape[1:]).clamp(1e-7, 1 - 1e-7))
+        # By `erfinv`, because MPS has no `ndtri`.
+        uniform = self._uniform(generator, self.centre.shape[1:]).clamp(1e-7, 1 - 1e-7)
+        return uniform.mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
 
     def _uniform(self, generator: torch.Generator, shape: tuple[int, ...]) -> Tensor:
         """Noise in [0, 1] that depends on the generator and on each sample's own values, not on its batch.
@@ -67,7 +69,7 @@ class Ball:
         Every coordinate applies its own random multiply-add hash to a key made of the sample's bits.
         """
         keys = self.centre.float().flatten(1).contiguous().view(torch.int32).sum(1) % _KEY_MODULUS
-        factor, offset = torch.randint(2**32, (2, *shape), generator=generator).to(keys.device, non_blocking=True)
+        factor, offset = torch.randint(2**32, (2, *shape), generator=generator).to(keys.device)
         hashed = torch.addcmul(offset, keys.view(-1, *[1] * len(shape)), factor).bitwise_and_(2**32 - 1)
         return hashed.to(self.centre.dtype).div_(2**32)
 

@@ -33,6 +33,10 @@ def isolated(model: Network, device: torch.device, *, full_precision: bool) -> I
         if isinstance(model, nn.Module):
             stack.enter_context(evaluation_mode(model))
             stack.enter_context(_constant_tensors(model, full_precision))
+            # cuDNN refuses the backward pass of a recurrent layer in eval mode.
+            if any(isinstance(layer, nn.RNNBase) for layer in model.modules()):
+                stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+                torch.backends.cudnn.enabled = False
         yield
 
 

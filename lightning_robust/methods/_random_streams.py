@@ -3,7 +3,6 @@
 import hashlib
 import random
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,16 +23,14 @@ def seed_batch(run_seed: int, epoch: int, batch: int, rank: int, device: torch.d
 
 def random_rewinder(device: torch.device) -> Callable[[], None]:
     """A function that puts torch, NumPy and `random` back to where they are now."""
-    owners: list[Any] = [torch] if device.type == "cpu" else [torch, torch.get_device_module(device)]
-    states, numpy_state, python_state = (
-        [owner.get_rng_state() for owner in owners],
-        np.random.get_state(),
-        random.getstate(),
-    )
+    backend = None if device.type == "cpu" else torch.get_device_module(device)
+    cpu_state, device_state = torch.get_rng_state(), backend and backend.get_rng_state(device)
+    numpy_state, python_state = np.random.get_state(), random.getstate()
 
     def rewind() -> None:
-        for owner, state in zip(owners, states, strict=True):
-            owner.set_rng_state(state)
+        torch.set_rng_state(cpu_state)
+        if backend is not None:
+            backend.set_rng_state(device_state, device)
         np.random.set_state(numpy_state)
         random.setstate(python_state)
 
