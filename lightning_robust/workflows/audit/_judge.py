@@ -27,7 +27,10 @@ def judge(
     baseline_name: str | None = None,
     next_step: str | None = None,
 ) -> AuditReport:
-    """The report on `measurement`, without files: it has no page, and its findings have no configs yet."""
+    """The report on `measurement`, without files: it has no page, and its findings have no configs yet.
+
+    Its `next_step` is by default a call of `repair`. An empty one leaves that out.
+    """
     model, *baselines = measurement.subjects
     summary: dict[str, Any] = {}
     unmeasured: dict[str, str | None] = {}
@@ -72,7 +75,7 @@ def judge(
         "passed": all(outcome["passed"] for outcome in outcomes),
         "thresholds": outcomes,
         "findings": sorted(findings, key=harm, reverse=True),
-        "next_step": (next_step or _repair_call(measurement)) if can_gain else None,
+        "next_step": (next_step or _repair_call(measurement)) if can_gain and next_step != "" else None,
         "summary": summary,
         **sections,
         "privacy": privacy,

@@ -1,10 +1,90 @@
-"""The repair's page."""
+"""The repair's page, for a reader who must decide whether to use the repaired model."""
 
-from collections.abc import Mapping
-from html import escape
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from matplotlib.ticker import MaxNLocator
 
-def render_page(figures: Mapping[str, Any], after: Mapping[str, Any]) -> str:
-    """`figures` are those of ``repair.json``, and `after` those of the paired audit."""
-    return f"<!doctype html><title>Repair</title><p>{escape(figures['sentence'])}</p>"
+from lightning_robust.workflows.audit._page import page_environment
+from lightning_robust.workflows.audit._thresholds import Threshold
+from lightning_robust.workflows.audit._wording import difference_unit, unit_of, value_text
+from lightning_robust.workflows.repair._scoring import FIGURES
+from lightning_robust.workflows.repair._verdict import breakdowns
+
+_COMPARISONS = {">=": "at least", "<=": "at most", ">": "above", "<": "below"}
+
+
+def render_page(
+    figures: Mapping[str, Any], after: Mapping[str, Any], constraints: Sequence[Threshold], *, is_wrapped: bool
+) -> str:
+    """`figures` are those of ``repair.json``, and `after` those of the paired audit.
+
+    If the repaired model `is_wrapped` in a new layer, its weights do not fit the user's own class.
+    """
+    environment = page_environment(__package__)
+    environment.filters.update(value_text=value_text, is_lower_better=_is_lower_better)
+    titles = {row["name"]: row["title"] for row in figures["summary"]}
+    return environment.get_template("repair.html").render(
+        figures,
+        titles=titles,
+        goal=after["summary"].get(figures["objective"]),
+        objective_words=FIGURES[figures["objective"] or "accuracy"].words,
+        is_wrapped=is_wrapped,
+        breakdowns=breakdowns(after),
+        constraint_words=[_in_words(own, titles) for own in constraints],
+        trade_off=_trade_off(figures["trials"]),
+    )
+
+
+def _is_lower_better(metric: str) -> bool:
+    return FIGURES[metric].sign < 0 if metric in FIGURES else "accuracy" not in metric
+
+
+def _in_words(constraint: Threshold, titles: Mapping[str, str]) -> str:
+    if constraint.metric == "epsilon":
+        return f"The privacy loss ε must be {_COMPARISONS[constraint.comparison]} {constraint.limit:g}"
+    title, unit = titles.get(constraint.metric, constraint.metric), unit_of(constraint.metric)
+    ends = [f", at the {end} end of its interval" for end in ("low", "high") if end in constraint.parts]
+    if "difference" not in constraint.parts:
+        limit = value_text(constraint.limit, unit) + "%" * (unit == "percent")
+        return f"{title} must be {_COMPARISONS[constraint.comparison]} {limit}{''.join(ends)}"
+    is_floor, points = constraint.comparison.startswith(">"), " points" * (difference_unit(unit) == "signed")
+    size = value_text(abs(constraint.limit), unit) + points
+    if not constraint.limit:
+        demand = f"must not {'fall' if is_floor else 'rise'}"
+    elif is_floor == (constraint.limit < 0):
+        demand = f"may {'fall' if is_floor else 'rise'} by at most {size}"
+    else:
+        demand = f"must {'rise' if is_floor else 'fall'} by at least {size}"
+    return f"{title} {demand}{''.join(ends)}"
+
+
+def _trade_off(trials: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
+    """Each candidate's place between 0 and 1: its objective upwards, and what that may have cost across."""
+    trials = [own for own in trials if all(map(math.isfinite, own["figures"].values()))]
+    if len(trials) < 2:
+        return None
+    up, across = list(trials[0]["figures"])[:2]
+    (xs, x_ticks), (ys, y_ticks) = (_axis([own["figures"][name] for own in trials], name) for name in (across, up))
+    points = [{"x": x, "y": y, "trial": own} for x, y, own in zip(xs, ys, trials, strict=True)]
+    curve: list[dict[str, Any]] = []
+    for point in sorted(points, key=lambda own: (-own["x"], -own["y"])):
+        if not curve or point["y"] > curve[-1]["y"]:
+            curve.append(point)
+    return {"up": up, "across": across, "points": points, "curve": curve, "x_ticks": x_ticks, "y_ticks": y_ticks}
+
+
+def _axis(values: Sequence[float], metric: str) -> tuple[list[float], list[tuple[float, str]]]:
+    """The places of `values`, and of round ticks with their texts. Better is always nearer 1."""
+    is_fraction = unit_of(metric) in ("percent", "points")
+    margin = max(0.08 * (max(values) - min(values)), 0.005 * (1 if is_fraction else max(values) or 1))
+    low, high = min(values) - margin, max(values) + margin
+
+    def place(value: float) -> float:
+        return (high - value if _is_lower_better(metric) else value - low) / (high - low)
+
+    ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high).round(12) + 0.0
+    ticks = [tick for tick in ticks if max(low, 0) <= tick <= (min(high, 1) if is_fraction else high)]
+    texts = [f"{100 * tick:g}{'%' * (unit_of(metric) == 'percent')}" if is_fraction else f"{tick:g}" for tick in ticks]
+    return list(map(place, values)), list(zip(map(place, ticks), texts, strict=True))

@@ -150,7 +150,7 @@ def repair(
         fix = next(own for own in trials if own["chosen"]) if is_changed else None
         record = _record(diagnosis.objective, fix, selection)
         files = save_model(repaired, measurement, record, folder) if is_changed else {}
-        after = judge(measurement, thresholds=texts, name="repaired", baseline_name="original")
+        after = judge(measurement, thresholds=texts, name="repaired", baseline_name="original", next_step="")
         after = write_files(after, measurement, folder / "audit", None)
         options = {"objective": objective, "effort": effort, "constraints": [own.text for own in gates]}
         options |= {"fixes": [own for own in tried if isinstance(own, str)], "head": head, "fine_tune_steps": steps}
@@ -177,7 +177,10 @@ def repair(
         for stale in {CHECKPOINT, WEIGHTS} - set(files.values()):
             # An earlier run's model would pass for this one's.
             (folder / stale).unlink(missing_ok=True)
-        write_text(folder / "repair.html", render_page(figures, after.figures))
+        write_text(
+            folder / "repair.html",
+            render_page(figures, after.figures, gates, is_wrapped=type(repaired) is not type(model)),
+        )
         write_json(folder / "repair.json", figures)
         result = RepairResult(repaired, judge(measurement.only(1)), after, figures, folder / "repair.html")
     shutil.rmtree(folder / _WORK, ignore_errors=True)

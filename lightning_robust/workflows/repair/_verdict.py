@@ -1,11 +1,11 @@
 """From the paired audit of the test data to a verdict, as the plain values of ``repair.json``."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_robust.workflows.audit import AuditReport
 from lightning_robust.workflows.audit._thresholds import headlines_of
-from lightning_robust.workflows.audit._wording import figure_text, interval_text, unit_of
+from lightning_robust.workflows.audit._wording import figure_text, interval_text, quoted, unit_of
 from lightning_robust.workflows.repair._scoring import FIGURES
 from lightning_robust.workflows.repair._search import Attempt
 
@@ -21,6 +21,12 @@ _WORDS = {
     "matched_head": "the last layer refitted to ignore the corruption",
     "fine_tune": "fine-tuning",
 }
+_TABLES = (
+    ("classes", "rows", "class", "classes", "class {name}"),
+    ("groups", "rows", "group", "groups", "group {name}"),
+    ("groups", "by_class", "pair of group and class", "pairs", "class {class} in group {group}"),
+    ("slices", "rows", "weak slice", "slices", "slice {name}"),
+)
 
 
 def describe_attempt(attempt: Attempt, *, chosen: bool) -> dict[str, Any]:
@@ -39,14 +45,15 @@ def describe_attempt(attempt: Attempt, *, chosen: bool) -> dict[str, Any]:
 def decide(
     after: AuditReport, objective: str | None, trials: Sequence[Mapping[str, Any]], doubts: Sequence[str]
 ) -> dict[str, Any]:
-    """The ``verdict`` and its ``sentence``. `doubts` are reasons why the test data can prove nothing."""
+    """The ``verdict``, ``sentence`` and ``doubts``. Those given are reasons why the test data can prove nothing."""
     if objective is None:
-        return {"verdict": "unchanged", "sentence": "The validation data shows no weakness that stands clear of noise."}
+        sentence = "The validation data shows no weakness that stands clear of noise."
+        return {"verdict": "unchanged", "sentence": sentence, "doubts": []}
     words = FIGURES[objective].words
     if trials[0]["chosen"]:
         would_help = any(own["merit"] > trials[0]["merit"] + 0.02 and not own["meets_constraints"] for own in trials)
         sentence = f"On validation data, no fix clearly improved {words}{' within the constraints' * would_help}."
-        return {"verdict": "unchanged", "sentence": sentence}
+        return {"verdict": "unchanged", "sentence": sentence, "doubts": []}
     figure, sign = after.summary[objective], FIGURES[objective].sign
     change, unit = figure["difference"], unit_of(objective)
     least, most = sorted((sign * change["low"], sign * change["high"]))
@@ -62,7 +69,11 @@ def decide(
         *(["The interval does not rule out that nothing was gained."] if not least > 0 and not most < 0 else []),
         *([f"The constraint {broken[0]} does not hold there."] if broken else []),
     ]
-    return {"verdict": "unproven" if reasons else "repaired", "sentence": " ".join([moved, *reasons])}
+    return {
+        "verdict": "unproven" if reasons else "repaired",
+        "sentence": " ".join([moved, *reasons]),
+        "doubts": reasons,
+    }
 
 
 def summary_rows(after: AuditReport, objective: str | None) -> list[dict[str, Any]]:
@@ -76,15 +87,23 @@ def summary_rows(after: AuditReport, objective: str | None) -> list[dict[str, An
 
 def worse_off(after: AuditReport) -> list[dict[str, Any]]:
     """The classes, groups and pairs of the two whose accuracy fell, the largest fall first."""
-    rows = [row for row in _everybody(after.figures) if row["accuracy"]["difference"]["value"] < 0]
+    rows = [row for part in breakdowns(after.figures) for row in part["rows"]]
+    rows = [{"name": row["name"], "accuracy": row["accuracy"]} for row in rows]
+    rows = [row for row in rows if row["accuracy"]["difference"]["value"] < 0]
     rows = [{**row, "is_clear": row["accuracy"]["difference"]["high"] < 0} for row in rows]
     return sorted(rows, key=lambda row: (not row["is_clear"], row["accuracy"]["difference"]["value"]))
 
 
-def _everybody(figures: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    for row in figures["classes"]["rows"]:
-        yield {"name": f"class {row['name']}", "accuracy": row["accuracy"]}
-    for row in figures["groups"].get("rows", ()):
-        yield {"name": f"group {row['name']}", "accuracy": row["accuracy"]}
-    for row in figures["groups"].get("by_class", ()):
-        yield {"name": f"class {row['class']} in group {row['group']}", "accuracy": row["accuracy"]}
+def breakdowns(after: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The paired audit's tables. Each has the ``rows`` with test samples, the original's worst first."""
+    parts = []
+    for section, key, singular, plural, name in _TABLES:
+        rows = [{**row, "name": name.format_map(_quoted_names(row))} for row in after.get(section, {}).get(key, ())]
+        rows = [row for row in rows if row["accuracy"]["count"]]
+        rows.sort(key=lambda row: row["accuracy"]["baseline"]["value"])
+        parts.append({"singular": singular, "plural": plural, "rows": rows})
+    return [part for part in parts if part["rows"]]
+
+
+def _quoted_names(row: Mapping[str, Any]) -> dict[str, str]:
+    return {key: quoted(value) for key, value in row.items() if isinstance(value, str)}
