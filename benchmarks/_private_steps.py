@@ -76,7 +76,8 @@ class OpacusStep(LightningModule):
 
     def training_step(self, batch: list[torch.Tensor], batch_idx: int) -> None:
         self.private_optimizer.zero_grad(set_to_none=True)
-        self.private_loss(self.wrapped(batch[0]), batch[1]).backward()
+        inputs = batch[0].values() if isinstance(batch[0], dict) else batch[:1]
+        self.private_loss(self.wrapped(*inputs), batch[1]).backward()
         self.private_optimizer.step()
         # Lightning's stand-in optimizer does nothing, but its step is what `max_steps` counts.
         self.optimizers().step()
