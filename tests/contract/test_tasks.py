@@ -24,9 +24,13 @@ PAIRS = [
 ARGUMENTS = {"GroupDRO": {"by": "group"}, "PMH": {"covariance": None}}
 
 
-def make(name, task, **options):
+def arguments_for(name, task):
     site = {"inject_at": "embedding"} if name == "PMH" and task not in CONTINUOUS else {}
-    return build(name, problem(task).network, task=task, **{**ARGUMENTS.get(name, {}), **site, **options})
+    return ARGUMENTS.get(name, {}) | site
+
+
+def make(name, task, **options):
+    return build(name, problem(task).network, task=task, **arguments_for(name, task) | options)
 
 
 def fit(module, task, **options):
@@ -115,7 +119,7 @@ def test_an_overridden_unpack_batch_is_used_everywhere(task):
             def unpack_batch(self, batch):
                 return super().unpack_batch(batch["box"])
 
-        arguments = {**case(name).arguments(), **ARGUMENTS.get(name, {})}
+        arguments = {**case(name).arguments(), **arguments_for(name, task)}
         module, trainer = Unboxing(problem(task).network, task=task, **arguments), quiet_trainer(max_epochs=1)
         trainer.fit(module, boxed(problem(task).loader(12)), boxed(problem(task).loader(23)))
         assert trainer.callback_metrics["val/loss"].item() == pytest.approx(
