@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,7 +11,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from lightning_robust.reports import Comparison, compare
+from lightning_robust.data import LongTailedDataModule
+from lightning_robust.methods import ERM
+from lightning_robust.reports import Comparison, compare, repair
+from lightning_robust.workflows._trial import Trial
 from lightning_robust.workflows.compare._tables import format_estimate
 
 
@@ -80,7 +84,7 @@ _PROBLEMS = (
 
 
 def demo(*, seeds: int = 3, output_dir: Path | None = None) -> int:
-    """Train each of the five methods beside its baseline on the 8×8 digits. Needs no download.
+    """Repair a model, then train each of the five methods beside its baseline, on the 8×8 digits. Needs no download.
 
     Args:
         seeds: How many seeds to average.
@@ -97,6 +101,8 @@ def demo(*, seeds: int = 3, output_dir: Path | None = None) -> int:
         table.add_column(heading, justify="left" if "method" in heading or "," in heading else "right")
     failed = False
     with TemporaryDirectory() as scratch:
+        console.print("repair: a linear model that was trained on long-tailed digits", style="bold")
+        _repair((output_dir or Path(scratch)) / "repair", console, is_kept=output_dir is not None)
         for problem in _PROBLEMS:
             console.print(f"{problem.name}: {' against '.join(reversed(list(problem.methods)))}", style="bold")
             comparison = compare(
@@ -111,6 +117,15 @@ def demo(*, seeds: int = 3, output_dir: Path | None = None) -> int:
             failed |= bool(comparison.failures)
     console.print(table)
     return int(failed)
+
+
+def _repair(folder: Path, console: Console, *, is_kept: bool) -> None:
+    data = LongTailedDataModule(imbalance_ratio=30, val_fraction=0.2)
+    options = {"max_epochs": 20, "limit_val_batches": 0, "accelerator": "cpu"}
+    model = Trial(partial(ERM, "linear", learning_rate=0.01), data, options).fit()
+    lines = str(repair(model, data, folder, verbose=False)).splitlines()
+    # The last two name the files.
+    console.print("\n".join(lines if is_kept else lines[:-2]) + "\n", markup=False)
 
 
 def _add_rows(table: Table, problem: _Problem, comparison: Comparison) -> None:

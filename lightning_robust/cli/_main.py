@@ -19,7 +19,7 @@ TRAINER_COMMANDS = {
     "predict": "Write a table of predicted classes and probabilities",
 }
 OTHER_COMMANDS = {
-    "demo": "Run the five methods beside their baselines on the digits",
+    "demo": "Repair a model, and run the five methods beside their baselines, on the digits",
     "audit": "Find a classifier's weak classes, groups and conditions",
     "repair": "Fix the weakness, and prove the gain on test data",
     "compare": "Train methods over seeds, with intervals and paired differences",

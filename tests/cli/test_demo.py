@@ -8,13 +8,13 @@ import pytest
 from lightning_robust.cli import _demo, main
 
 
-def test_demo_scores_five_methods_beside_their_baselines(monkeypatch, capsys):
+def test_demo_repairs_then_scores_five_methods_beside_their_baselines(monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "160")
     monkeypatch.setattr(_demo, "_PROBLEMS", [replace(problem, epochs=3) for problem in _demo._PROBLEMS])
     assert main(["demo", "--seeds=1", "--output_dir=kept"]) == 0
-    rows = iter(
-        line for line in capsys.readouterr().out.rpartition("gain")[2].splitlines() if re.search(r"\d\.\d", line)
-    )
+    printed = capsys.readouterr().out
+    assert printed.splitlines()[1].startswith("REPAIRED") and Path("kept/repair/repaired.ckpt").exists()
+    rows = iter(line for line in printed.rpartition("gain")[2].splitlines() if re.search(r"\d\.\d", line))
     for problem in _demo._PROBLEMS:
         summary = json.loads(Path("kept", problem.name.replace(" ", "_"), "results.json").read_text())["summary"]
         means = [
