@@ -27,11 +27,12 @@ _CONDITION_OF = {
 
 @dataclass
 class Diagnosis:
-    """`objective` is None if there is nothing to fix."""
+    """`objective` is None if there is nothing to fix. `rival` is another that may turn out to gain more."""
 
     objective: str | None
     report: AuditReport
     slices: list[Slice] = field(default_factory=list)
+    rival: str | None = None
 
     def has_measured(self, condition: str) -> bool:
         return "skipped" not in self.report.figures[CHECK_OF[condition]]
@@ -83,7 +84,10 @@ def diagnose(
         slices = [Slice.from_dict(row["definition"]) for row in rows]
     if wanted is not None:
         return Diagnosis(objective if slices or wanted.strata != "slice" else None, report, slices)
-    chosen = "worst_slice_accuracy" if slices else _choose(report.findings, evaluator, conditions, can_train)
+    chosen = _choose(report.findings, evaluator, conditions, can_train)
+    if slices:
+        # A weak class and the slices within it can be one weakness, and only trying shows which is the cause.
+        return Diagnosis("worst_slice_accuracy", report, slices, rival=chosen)
     for name in [name for name in CHECK_OF if name not in conditions and (can_train or name != "attacked")]:
         if chosen is None and not asked:
             checks.append(CHECK_OF[name])

@@ -137,8 +137,8 @@ def repair(
             steps=steps,
             folder=folder / _WORK,
             bars=bars,
-        )
-        search, diagnosis, layer = selection.search(), selection.diagnosis, selection.layer
+        ).best()
+        search, diagnosis, layer = selection.search, selection.diagnosis, selection.layer
         attempts, chosen = ([], None) if search is None else (search.attempts, search.chosen())
         is_changed = chosen is not None and chosen is not attempts[0]
         repaired = chosen.build() if chosen is not None else copy_of(working)

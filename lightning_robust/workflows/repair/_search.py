@@ -16,6 +16,8 @@ from lightning_robust.workflows.repair._scoring import FIGURES, Outcome, Scorer
 # A smaller change wins if it is within half a standard error of the best, and within this much.
 _TIE = 0.005
 _LEAST_GAIN = 0.005
+# Slices are drawn around mistakes, so almost any other model does a little better on them.
+_LEAST_SLICE_GAIN = 0.1
 _INTERVAL = 1.96
 
 
@@ -103,13 +105,18 @@ class Search:
     def chosen(self) -> Attempt:
         """The smallest change that is about as good as the best, or none unless one is a standard error better."""
         unchanged, *others = self.attempts
-        allowed = [own for own in others if not own.broken and _leads(own, unchanged, 1.0, at_least=_LEAST_GAIN)]
+        least = _LEAST_SLICE_GAIN if FIGURES[self.objective].strata == "slice" else _LEAST_GAIN
+        allowed = [own for own in others if not own.broken and _leads(own, unchanged, 1.0, at_least=least)]
         sign, before = FIGURES[self.objective].sign, unchanged.figures[self.objective]
         allowed = [own for own in allowed if sign * (own.figures[self.objective] - before) > 0]
         if not allowed:
             return unchanged
         best = _best(allowed)
         return next(own for own in allowed if not _leads(best, own, 0.5, at_most=_TIE))
+
+    def gain(self) -> float:
+        """Of the chosen attempt over no change."""
+        return float((self.chosen().merit - self.attempts[0].merit).mean())
 
     def _add_all(self, network: Network, candidates: Iterable[Candidate]) -> None:
         listed = list(candidates)

@@ -1,7 +1,7 @@
 """Everything that a repair does before it looks at the test data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -75,6 +75,14 @@ class Selection:
         also = {FIGURES[own.metric].condition for own in self.constraints if own.metric in FIGURES}
         return diagnose(self.validation, outputs, self.objective, asked=self.asked, also=also, can_train=can_train)
 
+    def best(self) -> "Selection":
+        """This selection, or that for a rival objective if it gains as much."""
+        if self.search is None or self.diagnosis.rival is None:
+            return self
+        rival = replace(self, objective=self.diagnosis.rival, notes=[])
+        return rival if rival.search is not None and rival.search.gain() >= self.search.gain() else self
+
+    @cached_property
     def search(self) -> Search | None:
         """Every attempt, or None if there is nothing to fix."""
         objective = self.diagnosis.objective
