@@ -13,14 +13,15 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch import LightningDataModule, Trainer
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_robust.config._arguments import NotPlainError, constructor_fields, describe_importable
 from lightning_robust.config._fingerprint import fingerprint, is_yaml
 from lightning_robust.config._parse_errors import PACKAGES_WITH_CLASSES, plain_cause
 from lightning_robust.config._repeated_keys import warn_of_repeated_keys
 
-# Where a DataModule keeps the settings that it was built from, which no guess from its attributes can better.
-_BUILT_FROM = "_lightning_robust_settings"
+# The settings that each living DataModule was built from, which no guess from its attributes can better.
+_BUILT_FROM = WeakIdKeyDictionary()
 
 
 def import_named_classes() -> None:
@@ -61,7 +62,7 @@ class Spec:
 
         A user's class must be importable, and keep its arguments as attributes or hyperparameters.
         """
-        return cls(getattr(instance, _BUILT_FROM, None) or describe_importable(instance))
+        return cls(_BUILT_FROM[instance] if instance in _BUILT_FROM else describe_importable(instance))
 
     @property
     def arguments(self) -> Mapping[str, Any]:
@@ -96,7 +97,7 @@ class Spec:
         if isinstance(source, Mapping):
             built = _instantiate(_parser(base), source)
             if isinstance(built, LightningDataModule):
-                setattr(built, _BUILT_FROM, source)
+                _BUILT_FROM[built] = source
             return built
         if isinstance(source, functools.partial):
             # Shared arguments, such as a network or a penalty, would carry one run's training into the next.
