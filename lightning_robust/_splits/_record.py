@@ -117,7 +117,7 @@ class SampleRecord:
         """Which of `samples` are those at the mask `among` over again, rather than equal to them by chance."""
         seen, keys = self.entries[among] & _KEY, samples.keys & _KEY
         is_equal = np.isin(keys, seen)
-        if self.identify or not is_equal.any() or _exceeds_chance(is_equal, seen):
+        if self.identify or not is_equal.any() or (_exceeds_chance(is_equal, seen) and _copies_rare_rows(keys, seen)):
             return is_equal
         ours = self.entries[: self.divided] & _KEY
         if len(ours) >= _SMALLEST_COPY and np.array_equal(np.sort(keys[: len(ours)]), np.sort(ours)):
@@ -125,14 +125,19 @@ class SampleRecord:
             return np.append(among[: len(ours)], False)[_pair_in_turn(keys, ours)]
         return np.zeros(len(keys), bool)
 
-    def after(self, earlier: "SampleRecord") -> "SampleRecord":
-        """This record, in which whatever `earlier` lists as seen counts as seen."""
+    def after(self, earlier: "SampleRecord", *, is_unrelated: bool = False) -> "SampleRecord":
+        """This record, in which whatever `earlier` lists as seen counts as seen.
+
+        Test samples that are absent here stay test samples, unless a new sample could be an edited version of one.
+        """
         places = earlier._pair(self.entries & ~_ROLE)
         entries = self.entries & ~_ROLE | np.minimum(self.roles, earlier.roles_at(places)).astype(np.uint64)
         absent = np.delete(earlier.entries, places[places >= 0])
+        if not is_unrelated and (places < 0).any():
+            absent = absent[absent & _ROLE < TEST]
         return replace(
             self,
-            entries=np.concatenate([entries, absent[absent & _ROLE < TEST]]),
+            entries=np.concatenate([entries, absent]),
             units=_lowest_roles(np.concatenate([self.units, earlier.units])),
             traces=np.union1d(self.traces, earlier.traces),
         )
@@ -201,3 +206,12 @@ def _exceeds_chance(is_equal: np.ndarray, seen: np.ndarray) -> bool:
     repeated = _with_an_equal(seen) / 2
     highest = betaincinv(repeated + 1, max(len(seen) / 2 - repeated, 0.5), 1 - _FALSE_ALARMS)
     return bool(bdtrc(is_equal.sum() - 1, len(is_equal), highest) < _FALSE_ALARMS)
+
+
+def _copies_rare_rows(keys: np.ndarray, seen: np.ndarray) -> bool:
+    """Whether an excess of equal rows falls on those seen once, as copies do and a shift to common rows does not."""
+    distinct, counts = np.unique(seen, return_counts=True)
+    once, by_chance = (counts == 1).sum() / len(seen), 2 * (counts == 2).sum() / len(seen)
+    copied = 1 - np.isin(keys, seen, invert=True).mean() / once if once else 0.0
+    # Halfway from what chance gives to what that share of copies would.
+    return bool(np.isin(keys, distinct[counts == 1]).mean() > by_chance + copied * max(once - by_chance, 0) / 2)

@@ -103,7 +103,7 @@ class Division:
         self._stored = stored = stored or {}
         self._earlier = SampleRecord.from_dict(stored["samples"]) if "samples" in stored else None
         self._doubt: str = stored.get("doubt", "")
-        self._refuses = False
+        self._refuses = self._is_new_data = False
         self._tests_all = draw.test_fraction == 1 and TEST in samples.drawn
         self._draw = self._choose_draw(replace(draw, test_fraction=0) if self._tests_all else draw)
 
@@ -150,6 +150,12 @@ class Division:
         own, labels = samples.fingerprints.select(slice(size)), samples.labels[:size]
         is_unchanged = size == earlier.divided and np.array_equal(places[:size], np.arange(size))
         if not is_unchanged and earlier.is_edited_in_place(own, labels, places):
+            if (places[:size] < 0).all():
+                self._say(
+                    "No sample is recognised, but the labels are those of training in their order, so these are taken "
+                    f"for edited versions of the training data. {_SCORE_ALL}",
+                    samples.drawn,
+                )
             places[places < earlier.divided], places[: earlier.divided] = -1, np.arange(earlier.divided)
         elif not is_unchanged and earlier.is_unrelated_to(own, places[:size]):
             places[:size] = -1
@@ -195,6 +201,7 @@ class Division:
                 samples.drawn,
             )
             return np.full_like(fresh, TRAIN)
+        self._is_new_data = True
         if self._training or TEST not in samples.drawn:
             roles[is_new] = fresh if is_new.all() else samples.draw(self._draw, np.flatnonzero(is_new))
             fate = "They were divided afresh."
@@ -295,7 +302,7 @@ class Division:
         record = SampleRecord.of(
             samples.fingerprints, samples.labels, roles, divided=len(self._roles), units=samples.units
         )
-        return record if self._earlier is None else record.after(self._earlier)
+        return record if self._earlier is None else record.after(self._earlier, is_unrelated=self._is_new_data)
 
     def _held_out(self, role: int) -> Split:
         samples = self._samples

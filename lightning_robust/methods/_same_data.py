@@ -11,12 +11,16 @@ import numpy as np
 from lightning_robust._splits import TEST, TRAIN, VAL, Fingerprints, SampleRecord, combined
 from lightning_robust.checkpoint import RunRecord
 from lightning_robust.evaluation import named_loaders
-from lightning_robust.methods._user_datasets import loader_classes, loader_fingerprints
+from lightning_robust.methods._user_datasets import loader_classes, loader_encodings, loader_fingerprints
 from lightning_robust.protocols import SourceBacked, source_backed
 
 _DIFFERENT_ENCODINGS = (
     "The two models were trained on data that was encoded differently, so one set of inputs cannot serve both. "
     "Audit each alone, or train both with the same data settings."
+)
+_ENCODED_AFRESH = (
+    "This dataloader's table was encoded and divided afresh, and not as for the model's training, so the scores are "
+    "wrong and may include training samples. Pass the DataModule itself, which takes both from the model."
 )
 #: The facts that describe one training set, and not the network.
 TALLIES = ("class_counts", "group_counts", "group_class_counts", "num_groups", "group_names", "group_attributes")
@@ -51,6 +55,11 @@ def held_out_notes(
 
 
 def _overlap_notes(records: Sequence[RunRecord], loaders: Any, split: Literal["val", "test"]) -> list[str]:
+    trained = [own for record in records if (own := (record.source_state or {}).get("source", {}).get("encodings"))]
+    served = filter(None, map(loader_encodings, named_loaders(loaders).values()))
+    if any(theirs != ours for theirs in served for ours in trained):
+        # No row would be recognised either.
+        return [_ENCODED_AFRESH]
     stored = [part["samples"] for record in records for part in (record.split or {}).values() if "samples" in part]
     if not stored or (samples := _fingerprints(loaders)) is None:
         return []
@@ -86,7 +95,8 @@ def check_class_names(names: Sequence[str] | None, loaders: Any) -> list[str] | 
             raise ValueError(
                 f"Label {label} means {names[label]!r} to the model and {theirs[label]!r} in this dataset. The model's "
                 f"classes are {list(names[:12])}. Give the dataset a `target_transform` that maps its labels to "
-                "these, or use a SourceDataModule with `test_source`, which matches classes by name."
+                "these, or use a SourceDataModule with `test_source`, which matches classes by name. If these are "
+                "two names for one class, set the dataset's `classes` to the model's."
             )
     return None if names is None else list(names)
 

@@ -43,7 +43,17 @@ def loader_classes(loader: Any) -> list[dict[int, str]]:
     return _classes(getattr(loader, "dataset", loader))
 
 
+def loader_encodings(loader: Any) -> Any:
+    """How the columns were encoded, if `loader` serves the rows of one of this library's tables."""
+    dataset = getattr(loader, "dataset", None)
+    while isinstance(dataset, data.Subset):
+        dataset = dataset.dataset
+    inputs = getattr(dataset, "inputs", None) if isinstance(dataset, Fingerprinted) else None
+    return getattr(inputs, "encodings", None)
+
+
 def _fingerprints(dataset: Any, rows: Tensor) -> Fingerprints | None:
+    rows = rows % len(dataset)  # An index may count from the end.
     if isinstance(dataset, data.Subset):
         return _fingerprints(dataset.dataset, torch.as_tensor(dataset.indices, dtype=torch.long)[rows])
     if isinstance(dataset, data.ConcatDataset):
@@ -58,6 +68,8 @@ def _fingerprints(dataset: Any, rows: Tensor) -> Fingerprints | None:
         return value_fingerprints(lambda chosen: stored.index_select(0, chosen.to(stored.device)), rows)
     if isinstance(stored, np.ndarray) and stored.dtype.kind in "biuf" and len(stored) == len(dataset):
         return value_fingerprints(lambda chosen: stored[chosen.numpy()].astype(stored.dtype.newbyteorder("=")), rows)
+    if _lists_tensors(dataset):
+        return value_fingerprints(lambda chosen: torch.stack([dataset[row][0] for row in chosen.tolist()]), rows)
     if _lists_files(dataset):
         return file_fingerprints([dataset.samples[row][0] for row in rows.tolist()])
     try:
@@ -66,6 +78,13 @@ def _fingerprints(dataset: Any, rows: Tensor) -> Fingerprints | None:
         return None
     keys = value_fingerprints(lambda chosen: chosen + token, rows).keys
     return Fingerprints(keys, True, np.empty((len(keys), 0), np.uint64))
+
+
+def _lists_tensors(dataset: Any) -> bool:
+    """Whether it is a plain list of (inputs, ...), with inputs of one shape."""
+    if type(dataset) is not list or not all(isinstance(sample, tuple | list) and sample for sample in dataset):
+        return False
+    return all(isinstance(sample[0], Tensor) and sample[0].shape == dataset[0][0].shape for sample in dataset)
 
 
 def _lists_files(dataset: Any) -> bool:

@@ -47,6 +47,7 @@ class EncodedRows:
         self.sheet, self.are_new = sheet, are_new
         self._read: dict[tuple[str, bool], Any] = {}
         self._width: int | None = None
+        self.encodings: list[Encoding] | None = None
 
     def __len__(self) -> int:
         return len(self.sheet)
@@ -120,7 +121,7 @@ class EncodedRows:
             positions = self._positions(encoding)
             hot[:, index] = np.where(positions < 0, starts[-1], starts[index] + positions)
         self._numbers = torch.from_numpy(np.stack(numbers, 1)) if numbers else torch.empty(len(self), 0)
-        self._hot, self._width = torch.from_numpy(hot), starts[-1]
+        self._hot, self._width, self.encodings = torch.from_numpy(hot), starts[-1], list(encodings)
 
     def decode(self, encodings: Sequence[Encoding], vectors: np.ndarray) -> dict[str, np.ndarray]:
         """The columns that `vectors` stand for: numbers in the table's units, and categories as it spells them."""
