@@ -35,26 +35,28 @@ def output_folder(output_dir: str | Path, files: Mapping[str, bytes | None]) -> 
     """
     main = next(iter(files))
     with locked_folder(output_dir, main) as folder:
-        record = folder / f".{main}.sha256"
-        digests = None
-        with suppress(FileNotFoundError, ValueError):
-            digests = json.loads(record.read_bytes())
-        is_older = digests is None and _begins(folder / main, files[main])
-        for name, beginning in files.items():
-            require_ours(folder / name, beginning if is_older else None, digest=(digests or {}).get(name))
+        check_output_folder(folder, files)
         try:
             yield folder
         finally:
             if written := {name: file_digest(folder / name) for name in files if (folder / name).is_file()}:
-                write_json(record, written)
+                write_json(folder / f".{main}.sha256", written)
+
+
+def check_output_folder(output_dir: str | Path, files: Mapping[str, bytes | None]) -> None:
+    """Refuse the files that `output_folder` would, without making or reserving the folder."""
+    folder, main, digests = _local_folder(output_dir), next(iter(files)), None
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        digests = json.loads((folder / f".{main}.sha256").read_bytes())
+    is_older = digests is None and _begins(folder / main, files[main])
+    for name, beginning in files.items():
+        require_ours(folder / name, beginning if is_older else None, digest=(digests or {}).get(name))
 
 
 @contextmanager
 def locked_folder(output_dir: str | Path, name: str) -> Iterator[Path]:
     """Make a local folder, and keep out other runs that ask for it under `name`. A killed run leaves no lock."""
-    if _url(output_dir):
-        raise ValueError(f"`output_dir` is the URL {_url(output_dir)}. Name a local folder, and copy it afterwards.")
-    folder = Path(output_dir).expanduser()
+    folder = _local_folder(output_dir)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(path := folder / f".{name}.lock").acquire(blocking=False)
@@ -152,6 +154,12 @@ def show(text: object) -> None:
     """Print, spelling out what the output's encoding lacks, as a redirected one on Windows lacks Greek."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(str(text).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _local_folder(output_dir: str | Path) -> Path:
+    if _url(output_dir):
+        raise ValueError(f"`output_dir` is the URL {_url(output_dir)}. Name a local folder, and copy it afterwards.")
+    return Path(output_dir).expanduser()
 
 
 def _url(path: str | Path) -> str | None:

@@ -74,11 +74,11 @@ def disparity(drops: Sums, alpha: float = ALPHA) -> Estimate:
     return Estimate(float(gaps.value.max()), low, high, int(drops.sizes.sum()))
 
 
-def disparity_difference(first: Sums, second: Sums, halved: Sums) -> Estimate:
+def disparity_difference(first: Sums, second: Sums, halved: Sums, alpha: float = ALPHA) -> Estimate:
     """`first`'s Δp minus `second`'s. `halved` holds half the difference of their drops on each sample."""
     if first.occupied < 2:
         return Estimate()
-    alpha = ALPHA / 2
+    alpha /= 2
     one, other, half = (_Spans.of(sums, alpha) for sums in (first, second, halved))
     change = _Spans(2 * half.value, 2 * half.low, 2 * half.high)
     # |a| − |b| is a − b where both are losses, and never further from zero than that.

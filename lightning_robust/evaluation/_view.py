@@ -81,8 +81,10 @@ class LoaderView:
     def units(self) -> Tensor | None:
         """The person or patient behind the sample at each position, if the dataset's `units` has any of them twice."""
         dataset, rows = self._innermost()
-        units = getattr(dataset, "units", None)
-        if not isinstance(units, Tensor | np.ndarray) or units.shape != (len(dataset),):
+        units: Any = getattr(dataset, "units", None)
+        if isinstance(units, list | tuple) and all(map(np.isscalar, units)):
+            units = np.array(units)
+        if getattr(units, "ndim", 0) != 1 or len(units) != len(dataset):
             return None
         found, numbers = np.unique(np.asarray(units)[rows], return_inverse=True)
         return torch.from_numpy(numbers) if len(found) < len(rows) else None

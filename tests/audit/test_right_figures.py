@@ -234,3 +234,9 @@ def test_names_that_are_not_utf_8_are_spelled_out(capsys):
     report = run(Told(2), data, class_names=[odd, "b"], group_names=[odd], name=odd, verbose=True)
     assert "Class “caf\\xe9”" in capsys.readouterr().out and "caf\\xe9" in report.page.read_text(encoding="utf-8")
     assert json.loads(Path("report/audit.json").read_bytes())["groups"]["rows"][0]["name"] == "caf\\xe9"
+
+
+def test_units_may_be_a_list_of_names():
+    data = blobs(30)
+    data.units = [f"person {row // 3}" for row in range(30)]
+    assert LoaderView(DataLoader(data, 8)).units.tolist() == [row // 3 for row in range(30)]

@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 from torch import nn
 
-from lightning_robust import ERM
+from lightning_robust import ERM, audit
 from lightning_robust.attacks import PGD
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks import AttackEvaluation, CorruptionEvaluation, DriftEvaluation
 from lightning_robust.evaluation import Probe, mean_figure, paired
 from lightning_robust.workflows.audit import Evaluator, judge, write
-from lightning_robust.workflows.audit.checks import Attacks, Check, Drift, Finding, Headline
+from lightning_robust.workflows.audit.checks import Attacks, Check, Corruptions, Drift, Finding, Headline
 from tests.audit.models import Blobs, RowReader, run
 from tests.support import blobs, loader, network, quiet_trainer
 
@@ -33,13 +33,17 @@ def test_the_audit_and_the_callbacks_agree_given_the_same_settings(frozen, featu
         DriftEvaluation(features=features, seed=2),
     ]
     (logged,) = quiet_trainer(callbacks=callbacks).test(module, loader(90, 16, seed=1), verbose=False)
-    checks = ["all", Attacks(losses=["cross_entropy"], steps=3), Drift(features=features)]
+    checks = [
+        "all",
+        Attacks(losses=["cross_entropy"], steps=3),
+        Drift(features=features),
+        Corruptions(disparity="mean"),
+    ]
     report = run(module, loader(90, 50, seed=1), checks=checks, severity=5, seed=2, **FEW)
     shared = {name: figure["value"] for name, figure in report.summary.items() if f"test/{name}" in logged}
-    # The callback's is the mean of each corruption's Δp, and the audit's is Δp of the mean.
-    disparities = [row["degradation_disparity"]["value"] for row in report.figures["corruptions"]["rows"]]
-    shared["degradation_disparity"] = sum(disparities) / 2
-    assert {"tdi", "robust_accuracy", "corrupted_accuracy"} < set(shared) and 0 < shared["robust_accuracy"] < 1
+    assert {"tdi", "robust_accuracy", "corrupted_accuracy", "degradation_disparity"} < set(shared) and 0 < shared[
+        "robust_accuracy"
+    ] < 1
     assert shared == pytest.approx({name: logged[f"test/{name}"] for name in shared}, rel=1e-4, nan_ok=True)
     assert ("frozen features" in str(report)) is (features == "head_input")
 
@@ -118,3 +122,23 @@ def test_data_hooks_see_what_they_would_in_a_test():
     run(module, audited, checks="classes")
     quiet_trainer().test(module, tested, verbose=False)
     assert (audited.seen, audited.ranks, audited.module) == (tested.seen, 1, module) and audited.trainer is None
+
+
+def test_the_mean_disparity_of_two_models_is_the_mean_of_the_rows():
+    checks, models = Corruptions(disparity="mean"), [network(), network()]
+    quiet_trainer(max_steps=4).fit(ERM(models[0], learning_rate=0.03), loader())
+    report = run(models[0], loader(90, 50, seed=1), baseline=models[1], checks=checks, severity=5, **FEW)
+    rows = [row["degradation_disparity"]["difference"] for row in report.figures["corruptions"]["rows"]]
+    found = report.summary["degradation_disparity"]["difference"]
+    value, low, high = (sum(row[end] for row in rows) / 2 for end in ("value", "low", "high"))
+    assert found["value"] == pytest.approx(value) and found["low"] < low and found["high"] > high
+
+
+def test_a_file_of_the_user_is_refused_before_a_long_pass():
+    Path("mine").mkdir()
+    Path("mine/audit.csv").write_text("a,b\n")
+    model, seen = network(), []
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    with pytest.raises(FileExistsError, match=r"audit\.csv"):
+        audit(model, loader(3000), "mine")
+    assert sum(seen) < 100

@@ -440,3 +440,65 @@ def test_the_record_is_small_and_stays_out_of_an_export():
     start = module.record.split["source"]["samples"]["entries"][:40].encode()
     assert Path("a.ckpt").read_bytes().count(start) == 1
     assert not any(start in path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
+
+
+def categories(count, shares, columns, seed):
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame(random.choice(list("pqrs"), (count, columns), p=shares)).add_prefix("c")
+    return table.assign(y=random.integers(2, size=count))
+
+
+@pytest.mark.parametrize("columns", [6, 10])
+def test_a_test_table_of_common_categories_is_no_leak_but_copied_rows_are(columns):
+    train = categories(2000, [0.55, 0.25, 0.1, 0.1], columns, 0)
+    train.to_csv("train.csv", index=False)
+    categories(500, [0.8, 0.1, 0.05, 0.05], columns, 1).to_csv("common.csv", index=False)
+    train[:500].to_csv("copied.csv", index=False)
+    assert len(ready(SourceDataModule(Table("train.csv", target="y", test_path="common.csv"))).test_set) == 500
+    with pytest.warns(UserWarning, match="500 of the 500 test samples"):
+        ready(SourceDataModule(Table("train.csv", target="y", test_path="copied.csv")))
+
+
+def test_a_loader_of_a_table_that_was_divided_afresh_is_not_scored_in_silence():
+    module = fit(SourceDataModule(source(rows())))
+    same, changed = (ready(SourceDataModule(source(table))) for table in (rows(), rows().sort_values("f0")))
+    assert ids(changed.test_set) & ids(same.train_set)
+    assert "Pass the DataModule itself" in score(changed.test_dataloader())
+    assert "divided afresh" in str(audit(module, changed.test_dataloader(), "a", checks="classes", verbose=False))
+    assert score(same.test_dataloader()) == ""
+
+
+@pytest.mark.filterwarnings("ignore:The data or its settings have changed")
+@pytest.mark.parametrize("sites", [["east", "south", "west"], ["n", "s", "w"]])
+def test_a_group_that_only_training_had_does_not_pass(sites):
+    table = rows().assign(site=lambda table: np.array(sites)[table.site], old=lambda table: table.age > 30)
+    module = fit(SourceDataModule(source(table, group="site")))
+
+    def gate(table, group):
+        options = {"checks": "groups", "thresholds": "worst_group_accuracy >= 0", "verbose": False}
+        return audit(module, SourceDataModule(source(table, group=group)), "a", **options)
+
+    report = gate(table[table.site != sites[0]], "site")
+    assert not report.passed and f"{sites[0]}”" in report.figures["thresholds"][0]["objection"]
+    assert gate(table, "site").passed and gate(table, "old").passed
+
+
+@pytest.mark.parametrize("later", [rows(start=900), rows().query("site == 0")], ids=["another table", "a part"])
+def test_further_training_on_other_data_keeps_the_first_test_set(later):
+    module = fit(before := SourceDataModule(source(rows())))
+    for _ in range(2):
+        fit(SourceDataModule(source(later, "later.csv")), module)
+    score(after := SourceDataModule(source(rows())))
+    assert ids(after.test_set) == ids(before.test_set)
+
+
+def test_a_test_row_is_not_scored_once_an_edited_version_has_been_trained_on():
+    module = fit(SourceDataModule(source(rows())))
+    fit(later := SourceDataModule(source(edited(rows()).sort_values("f1"))), module)
+    score(after := SourceDataModule(source(rows())))
+    assert ids(after.test_set) and not ids(after.test_set) & ids(later.train_set)
+
+
+def test_a_new_folder_with_the_same_counts_names_the_way_to_score_it_all():
+    fit(SourceDataModule(ImageFolder(photos())))
+    assert "test_fraction=1" in score(SourceDataModule(ImageFolder(photos("q", start=100))))

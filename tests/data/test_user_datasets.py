@@ -99,6 +99,8 @@ KINDS = {
     "tensors": lambda: TensorDataset(torch.randn(30, 16), torch.arange(30) % 3),
     "files": lambda: ConcatDataset([Subset(folder("p"), range(9)), Subset(folder("p"), range(9, 30))]),
     "opaque": Opaque,
+    "list": lambda: list(KINDS["tensors"]()),
+    "counted from the end": lambda: Subset(KINDS["tensors"]() + KINDS["tensors"](), range(-30, 0)),
 }
 
 
@@ -139,3 +141,10 @@ def test_stored_hashes_do_not_change(tmp_path):
         14225576629531151184,
         3394012004367669963,
     ]
+
+
+def test_an_audit_says_when_a_model_without_names_meets_numbers_sorted_as_text():
+    dataset = folder("p", ["1", "2", "10"])
+    module = fit(DataLoader(dataset, 8))
+    assert "sorted as text (1, 10, 2" in str(run("audit", module.model, dataset))
+    assert "sorted as text" not in str(run("audit", module, dataset))

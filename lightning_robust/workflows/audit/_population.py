@@ -35,6 +35,8 @@ class Population:
     least_groups: int = 0
     #: Training samples by group and class, where they are known and public.
     cell_counts: np.ndarray | None = None
+    #: The groups of the training data that the audited data does not even name.
+    lost_groups: Sequence[str] = ()
 
     def with_groups(self, groups: np.ndarray | None) -> "Population":
         """With the groups that the samples turned out to have, which are numbered if they have no names."""
@@ -97,7 +99,8 @@ def read_population(subjects: Sequence[Subject], data: HeldOut, given: Mapping[s
         if size not in (None, num_classes):
             raise ValueError(
                 f"{owner} has {size:,} classes, but the model returns {num_classes:,} logits. Audit a model on the "
-                "classes that it was trained for."
+                "classes that it was trained for. Data that lacks some can be the `test_source` of the training "
+                "DataModule, which matches classes by name."
             )
     trained = subjects[0].facts
     known = (facts.get("class_names") for facts in (declared, *(subject.facts for subject in subjects)))
@@ -128,7 +131,15 @@ def read_population(subjects: Sequence[Subject], data: HeldOut, given: Mapping[s
         {} if "group_names" in given else declared.get("group_attributes", {}),
         declared.get("num_groups") or trained.get("num_groups", 0),
         None if is_private or cells is None else np.array(cells),
+        () if "group_names" in given else _lost_groups(trained.get("group_names", ()), declared.get("group_names", ())),
     )
+
+
+def _lost_groups(trained: Sequence[str], audited: Sequence[str]) -> list[str]:
+    """Empty if the data is grouped in another way, which shows in its having mostly other names."""
+    # A table puts the column before its values only where some value says little by itself.
+    lost = [name for name in trained if name not in audited and name.partition(" = ")[2] not in audited]
+    return lost if len(trained) - len(lost) > len(audited) / 2 else []
 
 
 @torch.no_grad()

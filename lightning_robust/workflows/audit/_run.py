@@ -9,13 +9,15 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_robust._checks import one_of, whole_number
-from lightning_robust._files import output_folder, show
+from lightning_robust._files import check_output_folder, output_folder, show
 from lightning_robust.workflows.audit._judge import judge
 from lightning_robust.workflows.audit._measure import Evaluator
 from lightning_robust.workflows.audit._report import AuditReport
 from lightning_robust.workflows.audit._thresholds import read_thresholds
 from lightning_robust.workflows.audit._write import FILES, write_files
 from lightning_robust.workflows.audit.checks import Check, Slices, choose_checks
+
+_SHORT_PASS = 2_000
 
 
 def audit(
@@ -107,6 +109,9 @@ def audit(
         examples=examples,
         seed=seed,
     )
+    # A fault in the input matters more than a taken file name, but is not worth a long pass that is bound to be lost.
+    if evaluator.data.view.is_indexed and evaluator.data.size > _SHORT_PASS:
+        check_output_folder(output_dir, FILES)
     # The clean pass shows up bad input before a folder is made; the costly passes wait until that is reserved.
     evaluator.measure(())
     with output_folder(output_dir, FILES) as folder:

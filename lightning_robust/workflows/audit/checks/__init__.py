@@ -12,7 +12,7 @@ from lightning_robust.workflows.audit.checks._drift import Drift
 from lightning_robust.workflows.audit.checks._groups import Groups
 from lightning_robust.workflows.audit.checks._slices import Slices
 
-__all__ = ["Attacks", "Check", "Drift", "Finding", "Headline", "Skip", "Slices"]
+__all__ = ["Attacks", "Check", "Corruptions", "Drift", "Finding", "Headline", "Skip", "Slices"]
 
 #: In the order of the report.
 BUILT_IN: tuple[Check, ...] = (Classes(), Confusions(), Groups(), Slices(), Corruptions(), Attacks(), Drift())

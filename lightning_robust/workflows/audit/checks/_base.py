@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_robust.evaluation._proportions import ALPHA, Estimate
 from lightning_robust.evaluation._scores import Table
+from lightning_robust.workflows.audit._population import Population
 from lightning_robust.workflows.audit._settings import Settings
 from lightning_robust.workflows.audit._wording import points, quoted
 
@@ -116,6 +117,11 @@ def absent(plural: str, names: Sequence[str], seen: np.ndarray, wanted: np.ndarr
         return None
     shown = ", ".join(quoted(names[index]) for index in missing[:3]) + ", …" * (len(missing) > 3)
     return f"{len(missing):,} of {len(names):,} {plural} have no samples here ({shown})"
+
+
+def absent_groups(population: Population, table: Table) -> str | None:
+    """As `absent`, for the groups of the data and those that only training had."""
+    return absent("groups", [*population.group_names, *population.lost_groups], table["group"])
 
 
 def nan_outputs(table: Table) -> str | None:

@@ -69,6 +69,14 @@ class Classes(Check):
     def notes(self, measurement: "Measurement", results: list[Table]) -> Iterator[str]:
         if missing := absent("classes", measurement.population.class_names, results[0]["target"]):
             yield f"{missing}, so the audit says nothing about them."
+        names = measurement.population.class_names
+        is_sorted_as_text = all(map(str.isdecimal, names)) and names == sorted(names) != sorted(names, key=int)
+        if is_sorted_as_text and not all("class_names" in subject.facts for subject in measurement.subjects):
+            yield (
+                f"The classes are numbers sorted as text ({', '.join(names[:4])}, …), and the model names none. If its "
+                "outputs are in numeric order the figures are wrong: give this library's ImageFolder "
+                "`class_order='numeric'`, or your own dataset a `target_transform`."
+            )
 
     def unmeasured(self, measurement: "Measurement", results: list[Table]) -> dict[str, str | None]:
         missing = absent("classes", measurement.population.class_names, results[0]["target"])

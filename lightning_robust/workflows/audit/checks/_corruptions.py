@@ -1,18 +1,21 @@
 """Accuracy under each corruption, and how unequally the groups lose it."""
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
+from lightning_robust._checks import one_of
 from lightning_robust.corruptions._suite import Suite
 from lightning_robust.evaluation import CorruptionProbe
 from lightning_robust.evaluation._comparisons import Comparison, at_same_mix
 from lightning_robust.evaluation._extremes import disparity, disparity_difference
-from lightning_robust.evaluation._proportions import overall
+from lightning_robust.evaluation._proportions import ALPHA, Estimate, overall
 from lightning_robust.evaluation._scores import (
+    Figure,
     Scores,
     Table,
+    as_figure,
     extreme_figure,
     figures_by,
     mean_figure,
@@ -28,7 +31,7 @@ from lightning_robust.workflows.audit.checks._base import (
     Finding,
     Headline,
     Skip,
-    absent,
+    absent_groups,
     gap_text,
     hits,
     nan_outputs,
@@ -41,6 +44,14 @@ _LEAST_DROP = 0.10
 
 
 class Corruptions(Check):
+    """Each of the audit's corruptions at its severity.
+
+    Args:
+        disparity: The headline Δp: ``of_mean``, that of the mean drop over the corruptions, or ``mean``, the mean of
+            each corruption's Δp, as `CorruptionEvaluation` logs it. Only in the first can two corruptions that hurt
+            opposite groups cancel.
+    """
+
     name = "corruptions"
     headlines: ClassVar = {
         "corrupted_accuracy": Headline("Under corruption"),
@@ -48,8 +59,11 @@ class Corruptions(Check):
     }
     template = '{% include "sections/corruptions.html" %}'
 
+    def __init__(self, *, disparity: Literal["of_mean", "mean"] = "of_mean") -> None:
+        self.disparity = one_of("disparity", disparity, ("of_mean", "mean"))
+
     def describe(self, settings: Settings) -> dict[str, Any]:
-        return {"severity": settings.severity}
+        return {"severity": settings.severity, **({"disparity": "mean"} if self.disparity == "mean" else {})}
 
     def measure(self, evaluator: "Evaluator") -> list[Table]:
         settings = evaluator.settings
@@ -60,8 +74,8 @@ class Corruptions(Check):
 
     def section(self, measurement: "Measurement", results: list[Table]) -> dict[str, Any]:
         names, group = measurement.population.group_names, results[0].get("group", np.zeros_like(results[0]["target"]))
-        size, rows = max(1, len(names)), {}
-        for name, (left, lost) in _outcomes(measurement, results).items():
+        size, rows, outcomes = max(1, len(names)), {}, _outcomes(measurement, results)
+        for name, (left, lost) in outcomes.items():
             by_group = zip(names, figures_by(left, group, size), figures_by(lost[:2], group, size), strict=False)
             rows[name] = {
                 "name": name or "mean",
@@ -71,9 +85,12 @@ class Corruptions(Check):
                 "groups": [{"name": own, "accuracy": accuracy, "drop": drop} for own, accuracy, drop in by_group],
             }
         mean = rows.pop(None)
+        headline = mean["degradation_disparity"]
+        if self.disparity == "mean":
+            headline = _mean_disparity([outcomes[name][1] for name in rows], group, size)
         return {
             "corrupted_accuracy": mean["accuracy"],
-            "degradation_disparity": mean["degradation_disparity"],
+            "degradation_disparity": headline,
             "mean": mean,
             "rows": list(rows.values()),
         }
@@ -101,8 +118,8 @@ class Corruptions(Check):
             yield f"Δp is partial: {missing}."
 
     def unmeasured(self, measurement: "Measurement", results: list[Table]) -> dict[str, str | None]:
-        names = measurement.population.group_names
-        return {"degradation_disparity": absent("groups", names, results[0]["group"]) if names else None}
+        population = measurement.population
+        return {"degradation_disparity": absent_groups(population, results[0]) if population.group_names else None}
 
     def _unequal(self, population: Population, table: Table, lost: Mapping[str | None, Scores]) -> Iterator[Finding]:
         group, target = table["group"], table["target"]
@@ -123,6 +140,19 @@ class Corruptions(Check):
             detail = "Each loss is clean minus corrupted accuracy on the same images, at the same mix of classes."
             values = {"corruption": name, "groups": [index]}
             yield Finding("unequal_degradation", self.name, title, detail, evidence, values)
+
+
+def _mean_disparity(lost: Sequence[list[Scores]], group: np.ndarray, size: int) -> Figure:
+    """The corruptions share the chance of error, so all their intervals hold at once, and with them their mean."""
+    alpha, rows = ALPHA / len(lost), []
+    for views in lost:
+        sums = [view.by(group, size) for view in views]
+        change = [disparity_difference(sums[0], sums[1], sums[2], alpha)] if len(sums) > 1 else []
+        rows.append([*(disparity(own, alpha) for own in sums[:2]), *change])
+    means = np.mean([[(own.value, own.low, own.high) for own in row] for row in rows], 0).tolist()
+    return as_figure(
+        [Estimate(value, low, high, own.count) for (value, low, high), own in zip(means, rows[0], strict=True)]
+    )
 
 
 def _outcomes(measurement: "Measurement", tables: list[Table]) -> dict[str | None, tuple[list[Scores], list[Scores]]]:

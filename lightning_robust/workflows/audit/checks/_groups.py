@@ -27,6 +27,7 @@ from lightning_robust.workflows.audit.checks._base import (
     Headline,
     Skip,
     absent,
+    absent_groups,
     gap_text,
     hits,
 )
@@ -82,7 +83,7 @@ class Groups(Check):
 
     def notes(self, measurement: "Measurement", results: list[Table]) -> Iterator[str]:
         names, table = measurement.population.group_names, results[0]
-        if missing := absent("groups", names, table["group"]):
+        if missing := absent_groups(measurement.population, table):
             yield f"{missing}, so the audit says nothing about them."
         scores, group = paired([table], hits)[0], table["group"]
         groups = scores.totals(group, len(names))
@@ -101,7 +102,7 @@ class Groups(Check):
 
     def unmeasured(self, measurement: "Measurement", results: list[Table]) -> dict[str, str | None]:
         population, group, target = measurement.population, results[0]["group"], results[0]["target"]
-        groups = absent("groups", population.group_names, group)
+        groups = absent_groups(population, results[0])
         cells = groups or absent("classes", population.class_names, target)
         is_missing = np.ones((len(population.group_names), len(population.class_names)), dtype=bool)
         # A pair that training never had either is taken not to exist.
