@@ -26,7 +26,7 @@ SOURCES = {
     "binary": {"target": "a", "features": ["x", "y"]},
     "multilabel": {"target": ["a", "b"], "task": "multilabel", "features": ["x", "y"]},
     "regression": {"target": "x", "task": "regression", "features": ["a", "y"]},
-    "segmentation": {"target": None, "image": "image", "mask": "mask", "size": 8, "ignore_label": 2},
+    "segmentation": {"target": [], "image": "image", "mask": "mask", "size": 8, "ignore_label": 2},
 }
 
 
