@@ -2,28 +2,31 @@
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.checkpoint import CheckpointFunction
 
 from lightning_robust._checks import number
+from lightning_robust._passes import recomputing_through, spare_statistics
 
 __all__ = ["PerturbedNetwork", "perturb", "weight_gradients"]
 
 T = TypeVar("T")
 
-_CHECKPOINTING = (
-    "The network uses activation checkpointing, which would recompute activations at the unperturbed "
-    "weights and give wrong gradients. Turn it off to train with a weight perturbation (SAM, FairSAM, AWP)."
+_REENTRANT = (
+    "The network uses reentrant activation checkpointing, which hides its weights from the inner gradient of a "
+    "weight perturbation (SAM, FairSAM, AWP). Pass `use_reentrant=False` to `checkpoint`."
 )
 
 
 class PerturbedNetwork:
     """`model` with `offsets` added to the named weights. Gradients reach the model's own parameters.
 
-    The model is never changed in place: autocast's cache of cast weights would hide such a change.
+    The model is never changed in place: autocast's cache of cast weights would hide such a change. Activation
+    checkpointing recomputes at the same perturbed weights.
 
     Args:
         model: The network.
@@ -48,26 +51,24 @@ class PerturbedNetwork:
 
     def run(self, function: Callable[[], T]) -> T:
         """Call `function` while the model holds the perturbed weights, for code that reads them directly."""
-        return functional_call(_Holder(self.model), self._weights, (function,))
+        with recomputing_through(self._recompute), patch.object(CheckpointFunction, "apply", _refuse_reentrant):
+            return functional_call(_Holder(self.model), self._weights, (function,))
+
+    def _recompute(self, function: Callable[[], T]) -> T:
+        with spare_statistics(self.model):
+            return self.run(function)
 
 
 def weight_gradients(model: nn.Module, loss: Tensor, *, retain_graph: bool = False) -> dict[str, Tensor]:
     """The gradient of `loss` for each trainable weight it reaches. Leaves ``.grad`` and DDP alone."""
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-
-    def refuse_recomputation(module: nn.Module, _: Any) -> None:
-        if any(module is own for own in model.modules()):
-            raise ValueError(_CHECKPOINTING)
-
-    with (
-        register_module_forward_pre_hook(refuse_recomputation),
-        torch.autocast(loss.device.type, enabled=False),
-    ):
+    # Activation checkpointing runs layers again in here.
+    with spare_statistics(model), torch.autocast(loss.device.type, enabled=False):
         try:
             found = torch.autograd.grad(loss, list(weights.values()), retain_graph=retain_graph, allow_unused=True)
         except RuntimeError as error:
             if "use_reentrant" in str(error):
-                raise ValueError(_CHECKPOINTING) from error
+                raise ValueError(_REENTRANT) from error
             raise
     # A sparse embedding's gradient lists a row once for each use, so its norm needs the dense form.
     return {name: gradient.to_dense() for name, gradient in zip(weights, found, strict=True) if gradient is not None}
@@ -89,6 +90,10 @@ def perturb(model: nn.Module, loss: Tensor, rho: float, *, retain_graph: bool = 
     scale = torch.where(norm > 0, rho / norm, 0.0)
     offsets = {name: gradient * scale for name, gradient in gradients.items()}
     return PerturbedNetwork(model, offsets, finite=norm.isfinite())
+
+
+def _refuse_reentrant(*_: Any) -> None:
+    raise ValueError(_REENTRANT)
 
 
 class _Holder(nn.Module):

@@ -58,9 +58,8 @@ def test_a_zero_gradient_moves_nothing():
     assert torch.equal(perturb(model, 0 * loss_of(model), 0.5)(INPUTS), model(INPUTS))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing_is_refused(reentrant):
+def test_reentrant_activation_checkpointing_is_refused():
     model = network()
-    logits = checkpoint(model[2:], model[:2](INPUTS), use_reentrant=reentrant)
+    logits = checkpoint(model[2:], model[:2](INPUTS), use_reentrant=True)
     with pytest.raises(ValueError, match="activation checkpointing"):
         perturb(model, F.cross_entropy(logits, TARGET), 0.1)

@@ -1,9 +1,12 @@
 """How raw data becomes the network's input, in words and numbers for somebody without this library."""
 
+import copy
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from lightning_robust.data import SourceDataModule
+from lightning_robust.models._text import Tokenizer
 
 _IMAGE_STEPS = (
     "Turn the image upright by its EXIF orientation, and lay any transparency on white.",
@@ -18,6 +21,36 @@ _TABLE_STEPS = (
     "Then take the columns that have `categories`, in order. Each gives a one-hot vector, which is all zeros for a "
     'value that is not listed. Values are trimmed{case}; an empty cell is "".',
 )
+_AUDIO_STEPS = (
+    "Read the clip as floats in [-1, 1], average its channels, and resample it to {rate} Hz.",
+    "Keep its first {samples} samples, or pad it with zeros at the end to that many.",
+)
+
+
+def save_tokenizer(tokenizer: Tokenizer, path: Path, *, pairs: bool) -> dict[str, Any]:
+    """Write a file for the `tokenizers` package that cuts and pads as training did, and say how to use it."""
+    if not tokenizer.tokenizer.is_fast:
+        step = f"Tokenise with the base model's tokenizer, cut at {tokenizer.max_length} tokens and pad on the right."
+        return {"steps": [step]}
+    backend = copy.deepcopy(tokenizer.tokenizer.backend_tokenizer)
+    backend.enable_truncation(tokenizer.max_length, direction=tokenizer.tokenizer.truncation_side)
+    backend.enable_padding(pad_id=tokenizer.pad_id, pad_token=backend.id_to_token(tokenizer.pad_id))
+    backend.save(str(path))
+    steps = [
+        f"Call tokenizers.Tokenizer.from_file({path.name!r}).encode_batch(texts), which also cuts and pads.",
+        "`input_ids` are the encodings' `ids`, and `attention_mask` their `attention_mask`.",
+    ]
+    if pairs and tokenizer.is_decoder:
+        steps = [
+            f"With tokenizers.Tokenizer.from_file({path.name!r}) and `no_truncation()`, encode the prompt and keep its "
+            f"last {tokenizer.max_length // 2} tokens.",
+            "Append the answer, encoded with add_special_tokens=False, and the end token "
+            f"({tokenizer.tokenizer.eos_token_id}). Keep the first {tokenizer.max_length} tokens as `input_ids`.",
+            f"Pad on the right with {tokenizer.pad_id}. `attention_mask` is 0 there and 1 elsewhere.",
+        ]
+    elif pairs:
+        steps.append("Each text is a pair (prompt, answer). `token_type_ids`, if listed, are the `type_ids`.")
+    return {"steps": steps}
 
 
 def describe_inputs(datamodule: Any, shape: Sequence[int]) -> dict[str, Any]:
@@ -29,6 +62,8 @@ def describe_inputs(datamodule: Any, shape: Sequence[int]) -> dict[str, Any]:
     source = datamodule.source
     if datamodule.eval_transform is not None:
         return {"steps": [f"Read samples as {type(source).__name__} does, then apply {datamodule.eval_transform!r}."]}
+    if rate := datamodule.sample_rate:
+        return {"sample_rate": rate, "steps": [step.format(rate=rate, samples=shape[0]) for step in _AUDIO_STEPS]}
     if columns := source.state_dict().get("encodings"):
         case = "" if getattr(source, "match_case", False) else " and in lower case"
         return {"steps": [step.format(case=case) for step in _TABLE_STEPS], "columns": columns}
