@@ -151,3 +151,29 @@ def test_sam_steps_alike_with_activation_checkpointing(named):
         assert module.model.backbone.is_gradient_checkpointing == recomputes
         weights.append(flat_weights(module))
     torch.testing.assert_close(*weights)
+
+
+@pytest.mark.slow
+def test_a_config_alone_trains_an_adapter_on_texts_and_exports_it(named):
+    rows = (f"{text} {'a ' * index},{int('good' in text)}" for index in range(5) for text in tiny.TEXTS)
+    Path("rows.csv").write_text("\n".join(["text,y", *rows]))
+    Path("run.yaml").write_text(f"""
+model:
+  class_path: SAM
+  init_args:
+    model: {named("bert")}
+    pretrained: true
+    adapter: {{class_path: LoRA, init_args: {{rank: 2}}}}
+    checkpoint_weights: trained
+data:
+  class_path: SourceDataModule
+  init_args:
+    source: {{class_path: Table, init_args: {{path: rows.csv, text: text, target: "y"}}}}
+trainer: {{max_epochs: 1, accelerator: cpu}}
+""")
+    assert main(["fit", "--config", "run.yaml"]) == 0
+    path = next(Path().rglob("*.ckpt"))
+    assert SAM.load_from_checkpoint(path).network_spec.adapter.rank == 2
+    assert not any("embeddings" in key for key in torch.load(path)["state_dict"])
+    assert main(["export", "--ckpt_path", str(path), "--output_dir", "out", "--onnx", "false"]) == 0
+    assert Path("out/tokenizer.json").exists()
