@@ -19,10 +19,31 @@ from tests.support import ROOT, blobs, loader, quiet_trainer
 
 
 def accepts_the_same_calls(old, new):
-    """New parameters must be optional, and positional ones must keep their places."""
+    """New parameters must be optional, and positional ones keep their places. A required one may gain a default."""
+    new = [name if (name := parameter.partition("=")[0]) in old else parameter for parameter in new]
     positional = old[: old.index("*")] if "*" in old else old
     added_are_optional = all("=" in parameter for parameter in set(new) - set(old) - {"*"})
     return new[: len(positional)] == positional and set(old) - {"*"} <= set(new) and added_are_optional
+
+
+@pytest.mark.parametrize(
+    ("new", "is_kept"),
+    [
+        ("a b=1 * c d=2", True),
+        ("a=None b=1 * c=0 d=2", True),
+        ("a b=1 e=3 * c d=2 f=4", True),
+        ("a b * c d=2", False),
+        ("a b=0 * c d=2", False),
+        ("a b=1 * c d", False),
+        ("a b=1 * c d=2 e", False),
+        ("a b=1 * d=2", False),
+        ("b=1 a=None * c d=2", False),
+        ("z=None b=1 * c d=2", False),
+        ("* a=None b=1 c d=2", False),
+    ],
+)
+def test_the_signature_check_tells_breaks_from_extensions(new, is_kept):
+    assert accepts_the_same_calls(["a", "b=1", "*", "c", "d=2"], new.split()) is is_kept
 
 
 def test_public_names_and_signatures_are_kept():
