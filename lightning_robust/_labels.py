@@ -30,9 +30,14 @@ def check_soft_labels(target: Tensor) -> None:
         )
 
 
+def is_unanswered(preds: Tensor) -> Tensor:
+    """Where a label, or any score along the class axis, is NaN. That is never a right answer."""
+    return preds.isnan().any(1) if preds.ndim > 1 else preds.isnan()
+
+
 def predicted_labels(logits: Tensor) -> Tensor:
-    """The class of each row, with -1 for a NaN output, which is never a right answer."""
-    return logits.argmax(1).masked_fill(logits.isnan().any(1), -1)
+    """The class of each row, with -1 for a NaN output, which argmax would pick."""
+    return logits.argmax(1).masked_fill(is_unanswered(logits), -1)
 
 
 def unwrap_logits(returned: Any) -> Any:

@@ -120,7 +120,7 @@ def split_batch(batch: Any, *, needs_target: bool = True) -> Batch:
     if isinstance(batch, Mapping):
         inputs, target, group = _inputs_in(batch), _first(batch, _TARGET_KEYS), _first(batch, _GROUP_KEYS)
         if inputs is None or (target is None and needs_target):
-            tokens = getattr(batch.get("input_ids"), "ndim", None)
+            tokens = getattr(batch.get("input_ids"), "ndim", 0)
             advice = {2: " To predict the tokens, pass task='causal_lm'.", 3: " For pairs, pass task='preference'."}
             raise ValueError(
                 f"Found no inputs or no labels among the batch's keys {list(batch)}. {_REMEDY}{advice.get(tokens, '')}"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
+from lightning_robust._labels import hard_labels
 from lightning_robust.batch import Batch, unpack_batch
 from lightning_robust.corruptions._suite import Suite
 from lightning_robust.data._local_files import describe_bad_download, local_path
@@ -52,8 +53,7 @@ class ReleasedSuite(Suite):
         assert level is not None
         if self._labels is None and not self._files:
             raise ValueError(f"The files in {self.root} are not matched to the test set yet. Call `setup` first.")
-        target = unpack_batch(batch[:2]).target
-        target = target if target.ndim == 1 else target.argmax(1)
+        target = hard_labels(unpack_batch(batch[:2]).target)
         if not self._labels_agree(positions, target.cpu()):
             raise ValueError(
                 f"The labels in {self.root} are not those of the test set. Wrap the benchmark's own clean test set, "

@@ -45,7 +45,7 @@ def last_layer_gradient_norms(losses: Tensor, calls: Sequence[Call]) -> Tensor:
 
 def _norms(layer: Any, features: Tensor, slopes: Tensor, count: int) -> Tensor:
     if isinstance(layer, nn.Conv2d):
-        padding = [size // 2 for size in layer.kernel_size] if layer.padding == "same" else layer.padding
+        padding: Any = [size // 2 for size in layer.kernel_size] if layer.padding == "same" else layer.padding
         padding = 0 if padding == "valid" else padding
         features = F.unfold(features, layer.kernel_size, layer.dilation, padding, layer.stride).mT
         slopes = slopes.flatten(2).mT

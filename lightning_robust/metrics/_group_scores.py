@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from lightning_robust._checks import indices_in_range, one_of
-from lightning_robust.metrics._tally import predicted_labels
+from lightning_robust._labels import is_unanswered
+from lightning_robust.metrics._tally import as_labels
 
 BaseMetric = Literal["accuracy", "balanced_accuracy", "auroc"]
 BASE_METRICS = ("accuracy", "balanced_accuracy", "auroc")
@@ -29,15 +30,14 @@ def outcome_values(preds: Tensor, target: Tensor, metric: str) -> Tensor:
             "Pass one of each per sample."
         )
     if one_of("metric", metric, BASE_METRICS) != "auroc":
-        hits = predicted_labels(preds) == target
-        return (hits & ~preds.isnan().any(1) if preds.ndim == 2 else hits)[:, None]
+        return ((as_labels(preds) == target) & ~is_unanswered(preds))[:, None]
     if not preds.is_floating_point() or preds.ndim > 2:
         raise ValueError("AUROC needs scores, not labels. Pass (N, K) logits or probabilities, or (N,) for class 1.")
     scores = preds.detach().float() if preds.ndim == 2 else preds.detach().float()[:, None]
     if scores.shape[1] <= 2:
         return scores if scores.shape[1] == 1 else scores[:, 1:] - scores[:, :1]
     # Judged over the whole batch, since one row of logits can sum to 1 by chance.
-    are_probabilities = (scores.isnan().any(1) | (scores >= 0).all(1) & ((scores.sum(1) - 1).abs() < 1e-2)).all()
+    are_probabilities = (is_unanswered(scores) | (scores >= 0).all(1) & ((scores.sum(1) - 1).abs() < 1e-2)).all()
     return torch.where(are_probabilities, scores.log(), scores.log_softmax(1))
 
 

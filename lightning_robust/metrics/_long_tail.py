@@ -9,10 +9,11 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from lightning_robust._checks import indices_in_range, number, one_of, whole_number
+from lightning_robust._labels import is_unanswered
 from lightning_robust._spectral import top_singular_triple
 from lightning_robust.losses._counts import rarity_weights, read_counts
 from lightning_robust.metrics._accuracy import ClassTallyMetric
-from lightning_robust.metrics._tally import TallyMetric, nanmin, predicted_labels, rates, tally
+from lightning_robust.metrics._tally import TallyMetric, as_labels, nanmin, rates, tally
 
 _SHOTS = ("many", "medium", "few")
 
@@ -165,10 +166,9 @@ def _checked_offset(frequency_offset: float, counts: Tensor) -> float:
 def _label_pairs(preds: Tensor, target: Tensor, num_classes: int) -> Tensor:
     """``target·K + prediction`` for each sample; −1 where a score is NaN."""
     tally(preds, target, target, num_classes, "label")  # Checks shapes and labels.
-    labels = predicted_labels(preds)
+    labels = as_labels(preds)
     indices_in_range("prediction", labels, num_classes)
-    pairs = target.long() * num_classes + labels
-    return pairs.masked_fill(preds.isnan().any(1), -1) if preds.ndim == 2 else pairs
+    return (target.long() * num_classes + labels).masked_fill(is_unanswered(preds), -1)
 
 
 def _confusion_norm(pairs: Tensor, rarity: Tensor) -> Tensor:

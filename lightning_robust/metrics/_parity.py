@@ -12,7 +12,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_robust._checks import indices_in_range, whole_number
-from lightning_robust.metrics._tally import nanmin, predicted_labels, rates, tally
+from lightning_robust._labels import is_unanswered
+from lightning_robust.metrics._tally import as_labels, nanmin, rates, tally
 
 
 def demographic_parity(preds: Tensor, target: Tensor, groups: Tensor, num_groups: int, num_classes: int = 2) -> Tensor:
@@ -105,7 +106,7 @@ class AccuracyParity(_GapMetric):
 
 def _count(preds: Tensor, target: Tensor, groups: Tensor, num_groups: int, num_classes: int) -> Tensor:
     """``(3, G, K)``: hits, labels and predictions per group and class. A NaN score predicts nothing."""
-    labels = predicted_labels(preds)
+    labels = as_labels(preds)
     if not labels.shape == target.shape == groups.shape:
         raise ValueError(
             f"Got {len(labels)} predictions, labels of shape {tuple(target.shape)} and groups of shape "
@@ -116,8 +117,7 @@ def _count(preds: Tensor, target: Tensor, groups: Tensor, num_groups: int, num_c
     indices_in_range("label", target, num_classes)
     indices_in_range("prediction", labels, num_classes)
     first_cell, cells = groups * num_classes, num_groups * num_classes
-    answered = ~preds.isnan().any(1) if preds.ndim == 2 else torch.ones_like(labels, dtype=torch.bool)
-    predicted = labels.new_zeros(cells).index_add_(0, first_cell + labels, answered.long())
+    predicted = labels.new_zeros(cells).index_add_(0, first_cell + labels, (~is_unanswered(preds)).long())
     counts = torch.cat([tally(preds, target, first_cell + target, cells, "label"), predicted[None]])
     return counts.view(3, num_groups, num_classes)
 

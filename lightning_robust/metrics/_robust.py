@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from lightning_robust._checks import whole_number
+from lightning_robust._labels import is_unanswered
 from lightning_robust.losses._counts import read_counts
 from lightning_robust.metrics._long_tail import shot_masks
-from lightning_robust.metrics._tally import TallyMetric, predicted_labels, rates, tally
+from lightning_robust.metrics._tally import TallyMetric, as_labels, rates, tally
 
 
 def balanced_robust_accuracy(
@@ -84,8 +85,7 @@ class TailRobustAccuracy(_RobustTallyMetric):
 
 def _robust_tally(clean_preds: Tensor, adversarial_preds: Tensor, target: Tensor, num_classes: int) -> Tensor:
     clean, adversarial = (
-        predicted_labels(preds).masked_fill(preds.reshape(len(preds), preds.shape[1:].numel()).isnan().any(1), -1)
-        for preds in (clean_preds, adversarial_preds)
+        as_labels(preds).masked_fill(is_unanswered(preds), -1) for preds in (clean_preds, adversarial_preds)
     )
     if clean.shape != adversarial.shape:
         raise ValueError(

@@ -7,9 +7,10 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_robust._checks import indices_in_range
+from lightning_robust._labels import is_unanswered
 
 
-def predicted_labels(preds: Tensor) -> Tensor:
+def as_labels(preds: Tensor) -> Tensor:
     """Labels ``(N,)`` from labels ``(N,)`` or scores ``(N, K)``."""
     if preds.ndim == 2 and preds.shape[1] > 1:
         return preds.argmax(1)
@@ -23,7 +24,7 @@ def predicted_labels(preds: Tensor) -> Tensor:
 
 def tally(preds: Tensor, target: Tensor, buckets: Tensor, count: int, kind: str) -> Tensor:
     """``(2, count)``: hits and totals per bucket. `kind` is ``label`` or ``group``."""
-    labels = predicted_labels(preds)
+    labels = as_labels(preds)
     if not labels.shape == target.shape == buckets.shape:
         raise ValueError(
             f"Got {len(labels)} predictions, labels of shape {tuple(target.shape)} and {kind}s of shape "
@@ -31,10 +32,7 @@ def tally(preds: Tensor, target: Tensor, buckets: Tensor, count: int, kind: str)
         )
     buckets = buckets.long()
     indices_in_range(kind, buckets, count)
-    hits = labels == target
-    if preds.ndim == 2:
-        # argmax picks a NaN, which must not pass for a right answer.
-        hits &= ~preds.isnan().any(1)
+    hits = (labels == target) & ~is_unanswered(preds)
     counts = torch.zeros(2, count, dtype=torch.long, device=buckets.device)
     return counts.index_add_(1, buckets, torch.stack([hits.long(), torch.ones_like(buckets)]))
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_robust._distributed import world_size
+from lightning_robust._labels import hard_labels
 from lightning_robust.batch import unpack_batch, unpack_inputs
 from lightning_robust.nuisance._moments import check_same_size
 
@@ -34,7 +35,7 @@ class Reading:
     def labelled(self, data: Iterable[Any]) -> Iterator[tuple[Tensor, Tensor]]:
         """Batches of inputs and hard labels."""
         for inputs, target in self._limited(_with_labels(batch) for batch in data):
-            yield inputs, target.argmax(1) if target.ndim == 2 else target
+            yield inputs, hard_labels(target) if target.ndim == 2 else target
 
     def paired_differences(self) -> Iterator[Tensor]:
         """Rows of changed − original, from batches of pairs."""
