@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_robust.batch import count_samples
 from lightning_robust.facts import DataFacts
 from lightning_robust.models._activations import first_tensor, recording_outputs
 from lightning_robust.models._head import find_head, recording_inputs
@@ -82,7 +83,7 @@ class Predictor(nn.Module):
             return self.call(inputs), []
         with recording_inputs(head) as seen:
             returned = self.call(inputs)
-        return returned, [first_tensor(last) for last in seen[-1:] if len(last) == len(inputs)]
+        return returned, [first_tensor(last) for last in seen[-1:] if len(last) == count_samples(inputs)]
 
     def layer_name(self, name: str) -> str:
         """Names may leave out the `model.` under which a method keeps its network."""

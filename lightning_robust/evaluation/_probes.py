@@ -123,6 +123,7 @@ class WorstCaseProbe(Probe):
     seed: int = 0
     #: Whether the inputs are pixels, which resizing may have pushed just outside [0, 1].
     clamps: bool = False
+    score: Callable[[Task, Tensor, Tensor], Columns] = score_outputs
 
     def measure(self, predictor: Predictor, batch: Batch, positions: Tensor) -> Columns:
         task, inputs = predictor.task, continuous_part(batch.inputs)
@@ -135,7 +136,7 @@ class WorstCaseProbe(Probe):
             lambda outputs: task.attack_objective(outputs, target),
             seed=self.seed,
         )
-        return score_outputs(task, outputs, target)
+        return self.score(task, outputs, target)
 
 
 class _Attacked(nn.Module):

@@ -10,27 +10,38 @@ from torch import Tensor, nn
 
 from lightning_robust._labels import unwrap_logits
 from lightning_robust._lightning import attached_trainer
-from lightning_robust.batch import Batch
+from lightning_robust._mismatch import advice_for_outputs
+from lightning_robust.batch import Batch, call_network, count_samples, map_inputs
 from lightning_robust.checkpoint import RunRecord
 from lightning_robust.evaluation import Predictor
 from lightning_robust.methods import RobustModule
 from lightning_robust.methods._same_data import restore_data
 from lightning_robust.models._build import UnbuiltNetwork
+from lightning_robust.models._text import encode_batch, encode_inputs, raw_inputs
 from lightning_robust.protocols import is_private, source_backed
+from lightning_robust.tasks import CausalLM, Multiclass, Task
 
 
 class Subject(Predictor):
-    """Takes inputs on any device, and returns a tensor of logits with at least two columns. `normalise` comes first."""
+    """Takes inputs on any device, and returns the outputs of its `task`. `normalise` comes first.
+
+    Under the multiclass task, one logit comes back as two columns.
+    """
 
     def __init__(
-        self, module: nn.Module, role: str = "model", *, normalise: Callable[[Tensor], Tensor] | None = None
+        self,
+        module: nn.Module,
+        role: str = "model",
+        *,
+        task: Task | None = None,
+        normalise: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(
                 f"`{role}` is a {type(module).__name__}. Pass an nn.Module or a LightningModule; "
                 "`RobustModule.load_from_checkpoint(path)` opens a checkpoint."
             )
-        super().__init__(module)
+        super().__init__(module, task=task)
         if isinstance(self.network, UnbuiltNetwork):
             raise ValueError(f"`{role}` has no weights yet. Fit it, or load a checkpoint, first.")
         self.facts = self.module.facts.known() if self.is_method else {}
@@ -56,7 +67,7 @@ class Subject(Predictor):
 
     def like(self, module: nn.Module) -> "Subject":
         """Another model that takes the same inputs."""
-        return Subject(module, normalise=self._normalise)
+        return Subject(module, task=self.task, normalise=self._normalise)
 
     def describe(self, name: str | None) -> dict[str, Any]:
         return {"name": name or self.title, "parameters": sum(weight.numel() for weight in self.network.parameters())}
@@ -68,20 +79,36 @@ class Subject(Predictor):
         return copy.deepcopy(needed, {id(trainer): None}).to("cpu", torch.float32).eval()
 
     def unpack(self, batch: Any) -> Batch:
-        return (self.module.unpack_batch if self.is_method else self.task.unpack)(batch)
+        """Texts come back raw, for each model to tokenise in its own way, unless the tokens are the targets."""
+        batch = (
+            self.module.unpack_batch(batch) if self.is_method else self.task.unpack(encode_batch(self.module, batch))
+        )
+        return batch if isinstance(self.task, CausalLM) else batch._replace(inputs=raw_inputs(batch.inputs))
 
-    def call(self, inputs: Tensor) -> Tensor:
-        weight = next((weight for weight in self.module.parameters() if weight.is_floating_point()), inputs)
-        # A copy, because a network may normalise its input in place.
-        dtype = weight.dtype if inputs.is_floating_point() else inputs.dtype
-        expected = inputs if self._normalise is None else self._normalise(inputs)
-        logits = unwrap_logits(self.module(expected.to(self.device, dtype, copy=True)))
-        if not isinstance(logits, Tensor) or logits.ndim > 2 or logits.numel() % len(inputs):
+    def call(self, *args: Any, **named: Any) -> Any:
+        inputs = args[0] if args else named
+        expected = encode_inputs(self.module, inputs) if self._normalise is None else self._normalise(inputs)
+        returned, size = call_network(self.module, map_inputs(self._placed, expected)), count_samples(inputs)
+        if not isinstance(self.task, Multiclass):
+            # A network may squeeze away the batch axis of a single sample.
+            is_squeezed = isinstance(returned, Tensor) and returned.ndim == 1 and len(returned) > size == 1
+            return returned[None] if is_squeezed else returned
+        logits = unwrap_logits(returned)
+        if not isinstance(logits, Tensor) or logits.ndim > 2 or logits.numel() % size:
             got = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-            raise ValueError(f"The model returned {got}. Wrap it so that it returns logits, (batch, classes).")
-        logits = logits.reshape(len(inputs), -1).to(inputs.device, torch.promote_types(logits.dtype, torch.float32))
+            raise ValueError(
+                f"The model returned {got}. Wrap it so that it returns logits, (batch, classes)."
+                + advice_for_outputs(logits, self.task.name)
+            )
+        device = inputs.device if isinstance(inputs, Tensor) else logits.device
+        logits = logits.reshape(size, -1).to(device, torch.promote_types(logits.dtype, torch.float32))
         self.has_one_output = logits.shape[1] == 1
         return torch.cat([torch.zeros_like(logits), logits], 1) if self.has_one_output else logits
+
+    def _placed(self, values: Tensor) -> Tensor:
+        weight = next((weight for weight in self.module.parameters() if weight.is_floating_point()), values)
+        # A copy, because a network may normalise its input in place.
+        return values.to(self.device, weight.dtype if values.is_floating_point() else values.dtype, copy=True)
 
     @property
     def records(self) -> list[RunRecord]:

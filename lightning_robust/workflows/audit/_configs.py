@@ -42,11 +42,13 @@ _MISSING_DATA = "FILL_IN.YourDataModule"
 class ConfigWriter:
     """`values` are what every remedy may refer to, beside its finding's own."""
 
-    def __init__(self, subject: Subject, datamodule: Any, epochs: int, values: Mapping[str, Any]) -> None:
+    def __init__(
+        self, subject: Subject, datamodule: Any, epochs: int, values: Mapping[str, Any], task: Any = None
+    ) -> None:
         self._subject, self._epochs, self._values = subject, epochs, values
         self._caveats: list[str] = []
         self._has_stand_in = False
-        self._arguments = self._describe_training()
+        self._arguments = self._describe_training() | ({} if task is None else {"task": task})
         self._data = self._describe_data(datamodule)
 
     def write(self, finding: Finding, folder: Path) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """The audited samples: each once, in a fixed order, and prepared as `Trainer.test` would prepare them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_robust._lightning import lending_trainer
-from lightning_robust.batch import Batch, without_sample_index
+from lightning_robust.batch import Batch, is_text, without_sample_index
 from lightning_robust.evaluation import LoaderView, named_loaders
 from lightning_robust.evaluation._labels import Labels, read_labels, stored_labels
 from lightning_robust.evaluation._subsets import stratified_subset
@@ -23,8 +24,10 @@ from lightning_robust.facts import declares_groups
 from lightning_robust.methods._discovery import Discovery
 from lightning_robust.methods._same_data import held_out_notes
 from lightning_robust.protocols import source_backed
+from lightning_robust.tasks import Multiclass
 from lightning_robust.workflows._subject import Subject
 from lightning_robust.workflows._trial import quiet
+from lightning_robust.workflows.audit._scorecards import built_in_scorecard
 from lightning_robust.workflows.audit._settings import Settings
 
 _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -42,6 +45,8 @@ class HeldOut:
     ) -> None:
         self.split, self._subject, self._settings = split, subjects[0], settings
         self._labels: Labels | None = None
+        self._has_classes = isinstance(self._subject.task, Multiclass)
+        self._unrecorded = [who for who, own in zip(("model", "baseline"), subjects, strict=False) if not own.records]
         self._changes_rows = False
         self._records = [record for subject in subjects for record in subject.records]
         self._names_groups, self._drops_groups = names_groups, False
@@ -79,13 +84,18 @@ class HeldOut:
 
     @property
     def labels(self) -> Labels:
-        """The class and the group of the sample at each position."""
+        """The class and the group of the sample at each position. Under a task without classes, all have class 0."""
         if self._labels is None:
             stored = stored_labels(self.view, self._subject.unpack, prepare=self.prepare)
-            target, groups = stored or read_labels(self.view, self.prepare)
+            target, groups = stored or read_labels(
+                self.view, self.prepare if self._has_classes else self._without_targets
+            )
             if self.view.is_indexed and len(target) != self.size:
                 self._read_as_stream()
-            return self.note_labels(self._subject.task.classes(target), groups)
+            classes = (
+                self._subject.task.classes(target) if self._has_classes else torch.zeros(len(target), dtype=torch.long)
+            )
+            return self.note_labels(classes, groups)
         return self._labels
 
     def note_labels(self, classes: Any, groups: Tensor | None) -> Labels:
@@ -99,7 +109,10 @@ class HeldOut:
         """The positions and weights of `limit` samples, among them the rare ones; None if that is all of them."""
         if limit is None or limit >= self.size:
             return None
-        return stratified_subset(*self.labels, limit, self._settings.seed)
+        classes, groups = self.labels
+        # The `summarise` of a user's own task takes no weights, so all its samples get the same chance.
+        takes_weights = self._has_classes or built_in_scorecard(self._subject.task) is not None
+        return stratified_subset(classes, groups if takes_weights else None, limit, self._settings.seed)
 
     def batches(self, positions: Tensor | Sequence[int] | None = None) -> Iterator[tuple[Batch, Tensor]]:
         """All samples, or those at `positions`, with their positions."""
@@ -125,10 +138,15 @@ class HeldOut:
         else:
             raw = self._move(raw)
         batch = self._subject.unpack(raw)
-        if not isinstance(batch.inputs, Tensor):
-            kind = type(batch.inputs).__name__
-            raise TypeError(f"The batch's inputs are a {kind}. The audit needs one tensor of inputs.")
-        normalisation = self._settings.normalisation
+        normalisation, kind = self._settings.normalisation, type(batch.inputs).__name__
+        if not isinstance(batch.inputs, Tensor | Mapping) and not is_text(batch.inputs):
+            raise TypeError(
+                f"The batch's inputs are a {kind}. The audit needs one tensor of inputs, a mapping or texts."
+            )
+        if normalisation is not None and not isinstance(batch.inputs, Tensor):
+            raise TypeError(
+                f"`mean` and `std` are for one tensor of images, and the inputs are a {kind}. Leave them out."
+            )
         inputs = batch.inputs if normalisation is None else normalisation.undo(batch.inputs)
         return Batch(inputs, batch.target, None if self._drops_groups else batch.group)
 
@@ -169,6 +187,11 @@ class HeldOut:
         return held_out_notes(
             self._records, self.datamodule, self.view.loader, "val" if self.split == "val" else "test"
         )
+
+    def _without_targets(self, raw: Any) -> Batch:
+        """Masks are large and tokens ragged, and neither is needed to draw a subset."""
+        batch = self.prepare(raw)
+        return batch._replace(target=torch.zeros(len(batch.target)))
 
     def _read_as_stream(self) -> None:
         """For batches that lose or gain rows, as when a collate function leaves out damaged files."""

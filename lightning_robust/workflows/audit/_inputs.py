@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from torch import Tensor
 
+from lightning_robust.batch import is_text
 from lightning_robust.corruptions._corrupt import check_shape
 
 # Resizing can overshoot [0, 1] by a rounding error.
@@ -19,8 +21,12 @@ class Inputs:
     is_float: bool = True
     low: float = math.inf
     high: float = -math.inf
+    #: What they are, if not one tensor.
+    other: Literal["text", "several tensors"] | None = None
 
-    def including(self, inputs: Tensor) -> "Inputs":
+    def including(self, inputs: Any) -> "Inputs":
+        if not isinstance(inputs, Tensor):
+            return Inputs(is_float=False, other="text" if is_text(inputs) else "several tensors")
         low, high = (float(end) for end in inputs.float().aminmax())
         if not math.isfinite(low + high):
             raise ValueError("The audited inputs hold NaN or infinite values. Remove or fill them first.")
@@ -32,7 +38,22 @@ class Inputs:
 
     @property
     def why_not_continuous(self) -> str | None:
-        return None if self.is_float else "The inputs are integers, which cannot be changed by a little."
+        if self.other == "several tensors":
+            return "The inputs are tokens or several tensors, and this needs one tensor of floats."
+        return (
+            None
+            if self.is_float
+            else f"The inputs are {self.other or 'integers'}, which cannot be changed by a little."
+        )
+
+    def why_not(self, modality: str) -> str | None:
+        """Why the corruptions for `modality` cannot act on them."""
+        if self.other == "several tensors":
+            return "Corruptions need raw images, texts or waveforms, and the inputs are tokens or several tensors."
+        if modality == "image" and not self.other:
+            return self.why_not_images
+        suits = {"text": self.other == "text", "audio": self.is_float and len(self.shape) == 1}.get(modality)
+        return None if suits else f"These corruptions are for {modality} data, which the inputs are not."
 
     @property
     def why_not_images(self) -> str | None:

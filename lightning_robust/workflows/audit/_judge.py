@@ -7,15 +7,18 @@ from typing import Any
 
 from lightning_robust import __version__
 from lightning_robust.evaluation._scores import as_figure
+from lightning_robust.tasks import Multiclass
 from lightning_robust.workflows.audit._measure import Measurement
 from lightning_robust.workflows.audit._priorities import harm
 from lightning_robust.workflows.audit._report import AuditReport
-from lightning_robust.workflows.audit._thresholds import Threshold, read_thresholds
+from lightning_robust.workflows.audit._task import can_repair, is_one_class
+from lightning_robust.workflows.audit._thresholds import Threshold, headlines_of, read_thresholds
 from lightning_robust.workflows.audit._wording import figure_text
 from lightning_robust.workflows.audit.checks import Skip
 from lightning_robust.workflows.audit.checks._base import nan_outputs
 
 FORMAT_VERSION = 1
+_COMPARED = ("accuracy", "worst_class_accuracy", "worst_group_accuracy", "worst_group_class_accuracy")
 _NO_REMEDY: dict[str, Any] = {"method": None, "why": None, "config": None, "command": None}
 
 
@@ -57,7 +60,7 @@ def judge(
         gate.check({"summary": summary, "privacy": privacy}, _objection(gate, measurement, unmeasured))
         for gate in gates
     ]
-    can_gain = any(not finding["values"].get("ambiguous") for finding in findings)
+    can_gain = can_repair(measurement.task) and any(not finding["values"].get("ambiguous") for finding in findings)
     figures = {
         "format_version": FORMAT_VERSION,
         "version": __version__,
@@ -84,8 +87,10 @@ def judge(
 
 
 def _repair_call(measurement: Measurement) -> str:
-    given = measurement.settings.normalisation
-    return "repair(model, data)" if given is None else f"repair(model, data, mean={given.mean}, std={given.std})"
+    given, task = measurement.settings.normalisation, measurement.task
+    is_known = isinstance(task, Multiclass) or getattr(measurement.subjects[0].module, "task", None) is task
+    options = "" if is_known else f", task={task.name!r}"
+    return f"repair(model, data{options}{'' if given is None else f', mean={given.mean}, std={given.std}'})"
 
 
 def _objection(gate: Threshold, measurement: Measurement, unmeasured: Mapping[str, str | None]) -> str | None:
@@ -102,10 +107,16 @@ def _objection(gate: Threshold, measurement: Measurement, unmeasured: Mapping[st
 
 def _notes(measurement: Measurement, summary: Mapping[str, Any]) -> Iterator[str]:
     # Findings are about one model, and one that is evenly bad has none.
-    for metric in ("accuracy", "worst_class_accuracy", "worst_group_accuracy", "worst_group_class_accuracy"):
+    counts_mistakes = is_one_class(measurement.task)
+    for metric, headline in {} if counts_mistakes else headlines_of(measurement.checks).items():
+        change, better = (summary.get(metric, {}).get(key) for key in ("difference", "better"))
+        if change and {"higher": change["high"] < 0, "lower": change["low"] > 0}.get(better):
+            amount = figure_text(change, "signed") + " points" * headline.is_fraction
+            yield f"Clearly worse than the baseline: {headline.title} ({amount})."
+    for metric in _COMPARED if counts_mistakes else ():
         if (change := summary[metric].get("difference")) is not None and change["high"] < 0:
             subject = metric.replace("_", " ").capitalize()
             yield f"{subject} is clearly below the baseline’s: {figure_text(change, 'signed')} points."
     for who, table in zip(("model", "baseline"), measurement.clean, strict=False):
         if nans := nan_outputs(table):
-            yield f"The {who}’s {nans}, which count as mistakes."
+            yield f"The {who}’s {nans}{', which count as mistakes' * counts_mistakes}."

@@ -17,17 +17,20 @@ from torch import Tensor, nn
 from lightning_robust._checks import one_of
 from lightning_robust._labels import hard_labels
 from lightning_robust._passes import evaluation_mode, seed_generators
-from lightning_robust.batch import Batch
+from lightning_robust.batch import Batch, is_text
 from lightning_robust.evaluation import CleanProbe, Probe, Tally
 from lightning_robust.evaluation._probes import score_outputs
 from lightning_robust.evaluation._scores import Table
-from lightning_robust.tasks import Multiclass
+from lightning_robust.tasks import Binary, Multiclass, Multilabel
 from lightning_robust.tasks._base import Columns, Task
+from lightning_robust.tasks._names import check_suits
 from lightning_robust.workflows._subject import Subject, restore_encoders
 from lightning_robust.workflows.audit._held_out import HeldOut
 from lightning_robust.workflows.audit._inputs import Inputs
 from lightning_robust.workflows.audit._population import Population, read_population
+from lightning_robust.workflows.audit._scorecards import Scorecard, built_in_scorecard, own_scorecard, score_samples
 from lightning_robust.workflows.audit._settings import Settings, choose_settings
+from lightning_robust.workflows.audit._task import choose_task, is_one_class
 from lightning_robust.workflows.audit.checks import Check, Skip, choose_checks
 
 
@@ -41,6 +44,7 @@ class Measurement:
         data: What the report says about the data.
     """
 
+    task: Task
     subjects: list[Subject]
     checks: tuple[Check, ...]
     clean: list[Table]
@@ -74,6 +78,7 @@ class Evaluator:
         data: Any,
         *,
         baseline: nn.Module | None = None,
+        task: str | Task | None = None,
         split: Literal["test", "val", "train"] = "test",
         class_names: Sequence[str] | None = None,
         group_names: Sequence[str] | None = None,
@@ -83,18 +88,27 @@ class Evaluator:
     ) -> None:
         self.settings, self._verbose = choose_settings(**settings), verbose
         models = {"model": model} | ({} if baseline is None else {"baseline": baseline})
-        self.subjects = [Subject(own, role, normalise=self.settings.normalisation) for role, own in models.items()]
-        if others := [subject for subject in self.subjects if not isinstance(subject.task, Multiclass)]:
-            raise ValueError(
-                f"{others[0].title} has the task {type(others[0].task).__name__}, and the audit's checks are for one "
-                "class per sample. Score it with `Trainer.test`."
-            )
+        self.task = choose_task(task, list(models.values()))
+        check_suits(self.task, data)
+        # One logit is scored as two classes.
+        scored = Multiclass() if isinstance(self.task, Binary) else self.task
+        # Each classifier keeps a multiclass task of its own.
+        tasks = [
+            None if task is None and isinstance(getattr(own, "task", None), Multiclass) else scored
+            for own in models.values()
+        ]
+        self.subjects = [
+            Subject(own, role, task=its, normalise=self.settings.normalisation)
+            for (role, own), its in zip(models.items(), tasks, strict=True)
+        ]
         restore_encoders(self.subjects, data)
         given = {"class_names": class_names, "group_names": group_names, "class_counts": class_counts}
         with self.leaving_no_trace():
             one_of("split", split, ("test", "val", "train"))
             self.data = HeldOut(data, split, self.subjects, self.settings, names_groups=group_names is not None)
             self.population = read_population(self.subjects, self.data, given)
+            has_text = is_text(next(self.data.batches())[0].inputs) if self._modality is None else False
+        self.settings = self.settings.for_modality("text" if has_text else self._modality)
         self.inputs = Inputs()
         self.clean: list[Table] = []
 
@@ -105,11 +119,12 @@ class Evaluator:
 
         Args:
             checks: As in `audit`.
-            outputs: In place of the clean pass, ``Batch(logits, target, group)`` for each model, with every sample in
-                the order of ``data.batches()``.
+            outputs: In place of the clean pass, ``Batch(outputs, target, group)`` for each model, with every sample in
+                the order of ``data.batches()``. The outputs are as its subject returns them.
         """
-        known, wanted = choose_checks(checks)
+        choose_checks(checks)
         self.clean = self.own_clean if outputs is None else self._read_clean(outputs)
+        known, wanted = choose_checks(checks, self.scorecard)
         results: dict[str, list[Any] | str] = {}
         for check in known:
             try:
@@ -118,6 +133,7 @@ class Evaluator:
             except Skip as reason:
                 results[check.name] = str(reason)
         return Measurement(
+            task=self.task,
             subjects=self.subjects,
             checks=known,
             clean=self.clean,
@@ -129,6 +145,17 @@ class Evaluator:
             data=self._describe_data(),
             notes=tuple(self.data.notes()),
         )
+
+    @cached_property
+    def scorecard(self) -> Scorecard | None:
+        """The task's figures, unless each sample has one class. A user's own task shows them in the clean pass."""
+        if is_one_class(self.task):
+            return None
+        return built_in_scorecard(self.task) or own_scorecard(self.task, (self.clean or self.own_clean)[0])
+
+    @property
+    def _modality(self) -> str | None:
+        return getattr(self.data.datamodule, "modality", None)
 
     def run(self, title: str, probe: Probe, limit: int | None = None) -> list[Table]:
         """One pass of `probe` over at most `limit` samples. Each model's table also says which they were."""
@@ -161,9 +188,16 @@ class Evaluator:
     @cached_property
     def own_clean(self) -> list[Table]:
         """The models' scores on the samples as they are. Whatever is wrong with the data comes to light here."""
-        tables = self.run("Classes and groups", CleanProbe(_score_clean), self.settings.clean_limit)
+        probe = CleanProbe(_score_clean if is_one_class(self.task) else score_samples)
+        tables = self.run("Classes and groups", probe, self.settings.clean_limit)
         for subject, table in zip(self.subjects, tables, strict=True):
-            if subject.has_one_output and table["is_in_unit_range"].all():
+            is_logit = isinstance(getattr(subject.module, "task", None), Binary)
+            if isinstance(self.task, Multilabel) and not subject.is_method and _are_probabilities(table.get("logits")):
+                raise ValueError(
+                    f"The outputs of {subject.title} are always between 0 and 1, like probabilities. Read as logits, "
+                    "they would give every sample every label. Remove the final sigmoid."
+                )
+            if subject.has_one_output and not is_logit and table["is_in_unit_range"].all():
                 raise ValueError(
                     f"The one output of {subject.title} is always between 0 and 1, like a probability. Read as a "
                     "logit, it would always mean the second class. Remove the final sigmoid, or return a column per "
@@ -174,12 +208,14 @@ class Evaluator:
 
     def _read_clean(self, outputs: Sequence[Batch]) -> list[Table]:
         shape = self.data.size, len(self.population.class_names)
-        if [tuple(own.inputs.shape) for own in outputs] != [shape] * len(self.subjects):
+        axes = None if is_one_class(self.task) else 1
+        if [tuple(own.inputs.shape)[:axes] for own in outputs] != [shape[:axes]] * len(self.subjects):
             raise ValueError(f"`outputs` must hold logits of shape {shape} for each of {len(self.subjects)} models.")
         if not self.inputs.shape:
             with self.leaving_no_trace():
                 self.inputs = self.inputs.including(next(self.data.batches())[0].inputs)
-        columns = [CleanProbe().read(self.subjects[0].task, own.inputs, own.target) for own in outputs]
+        probe = CleanProbe() if is_one_class(self.task) else CleanProbe(score_samples)
+        columns = [probe.read(self.subjects[0].task, own.inputs, own.target) for own in outputs]
         return self._with_groups(self._tabulate([(columns, outputs[0], torch.arange(self.data.size))]))
 
     def _with_groups(self, tables: list[Table]) -> list[Table]:
@@ -192,13 +228,17 @@ class Evaluator:
         tallies, samples = [Tally() for _ in self.subjects], Tally()
         for measured, batch, positions in parts:
             groups = {} if batch.group is None else {"group": batch.group}
-            samples.add({"position": positions, "target": hard_labels(batch.target), **groups})
+            classes = {"target": hard_labels(batch.target)} if is_one_class(self.task) else {}
+            samples.add({"position": positions, **classes, **groups})
             for tally, columns in zip(tallies, measured, strict=True):
                 tally.add(columns)
         shared = samples.columns()
         if subset is not None:
             shared["weight"] = subset[1][torch.searchsorted(subset[0], shared["position"])]
-        elif self.data.note_labels(shared["target"], shared.get("group"))[1] is None:
+        elif (
+            self.data.note_labels(shared.get("target", torch.zeros_like(shared["position"])), shared.get("group"))[1]
+            is None
+        ):
             shared.pop("group", None)
         if self.data.units is not None:
             shared["unit"] = self.data.units[shared["position"]]
@@ -221,11 +261,16 @@ class Evaluator:
             "classes": len(self.population.class_names),
             "groups": len(self.population.group_names or ()),
             "input_shape": list(self.inputs.shape),
+            **({} if isinstance(self.task, Multiclass) else {"task": self.task.name or type(self.task).__name__}),
         }
 
 
 def _score_clean(task: Task, logits: Tensor, target: Tensor) -> Columns:
     return {**score_outputs(task, logits, target), "is_in_unit_range": ((logits >= 0) & (logits <= 1)).all(1)}
+
+
+def _are_probabilities(values: np.ndarray | None) -> bool:
+    return values is not None and bool(((values >= 0) & (values <= 1)).all() and values.any())
 
 
 def progress_bars(verbose: bool | Progress) -> AbstractContextManager[Progress]:

@@ -15,11 +15,21 @@ from lightning_robust._files import printable
 from lightning_robust.workflows.audit import _wording
 from lightning_robust.workflows.audit._measure import Measurement
 from lightning_robust.workflows.audit._priorities import opening, shown_metrics
+from lightning_robust.workflows.audit._scorecards import Measure
 from lightning_robust.workflows.audit._thresholds import headlines_of
 
 _MOST_ROWS = 12
 _MOST_COLUMNS = 8
 _THUMBNAIL_SIDE = 128
+_GLOSSARY = {
+    **dict.fromkeys(("multiclass", "binary"), "Balanced accuracy gives each class the same weight."),
+    "multilabel": "F1 is high when a label is seldom missed and seldom wrongly given. Average precision is high when "
+    "the samples that have it rank first. Accuracy is over all samples and labels, so rare labels hardly move it.",
+    "regression": "Errors are in the targets’ own units, and lower is better.",
+    "segmentation": "A class’s overlap (IoU) is the pixels that both have it and are given it, over those with either.",
+    "causal_lm": "Perplexity is how many tokens the model is in effect choosing between, and lower is better.",
+    "preference": "Accuracy is how often the chosen answer gets the higher reward.",
+}
 
 
 def page_environment(*packages: str) -> jinja2.Environment:
@@ -52,7 +62,9 @@ def page_environment(*packages: str) -> jinja2.Environment:
 
 def render_page(figures: Mapping[str, Any], measurement: Measurement) -> str:
     environment = page_environment()
-    environment.filters.update(scatter=_scatter, map_columns=_map_columns, darkest=_darkest, png=_png)
+    environment.filters.update(
+        scatter=_scatter, map_columns=_map_columns, darkest=_darkest, png=_png, worst_first_by=_worst_first_by
+    )
     sections = [
         (check, figures[check.name], measurement.results[check.name], environment.from_string(check.template))
         for check in measurement.checks
@@ -60,8 +72,9 @@ def render_page(figures: Mapping[str, Any], measurement: Measurement) -> str:
     return environment.get_template("page.html").render(
         figures,
         shown=shown_metrics(figures),
-        opening=opening(figures),
+        opening=opening(figures, headlines_of(measurement.checks)),
         sections=sections,
+        glossary=_GLOSSARY,
         headlines=headlines_of(measurement.checks),
         class_names=measurement.population.class_names,
         shared_caveats=_shared_caveats(figures["findings"]),
@@ -91,6 +104,16 @@ def _darkest(corruptions: Mapping[str, Any]) -> float:
 
 def _worst_first(rows: Sequence[Mapping[str, Any]], by: str = "value") -> list[Mapping[str, Any]]:
     return sorted(rows, key=lambda row: row["accuracy"][by] if row["accuracy"]["count"] else math.inf)
+
+
+def _worst_first_by(rows: Sequence[Mapping[str, Any]], measure: Measure) -> list[Mapping[str, Any]]:
+    """A figure with no better side, such as a bias, is worst when furthest from zero."""
+
+    def merit(row: Mapping[str, Any]) -> float:
+        value = row[measure.key]["value"]
+        return math.inf if math.isnan(value) else {"higher": value, "lower": -value, None: -abs(value)}[measure.better]
+
+    return sorted(rows, key=merit)
 
 
 def _scatter(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:

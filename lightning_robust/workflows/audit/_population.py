@@ -13,8 +13,10 @@ from lightning_robust.facts import DataFacts
 from lightning_robust.methods._discovery import declared_facts
 from lightning_robust.methods._same_data import check_class_names, check_class_order, same_classes
 from lightning_robust.metrics._long_tail import shot_masks
+from lightning_robust.tasks import Multiclass
 from lightning_robust.workflows._subject import Subject
 from lightning_robust.workflows.audit._held_out import HeldOut
+from lightning_robust.workflows.audit._scorecards import built_in_scorecard
 
 # Below this ratio of the largest class to the smallest, "head" and "tail" would only name noise.
 LEAST_IMBALANCE = 1.5
@@ -91,7 +93,16 @@ def read_population(subjects: Sequence[Subject], data: HeldOut, given: Mapping[s
     given = DataFacts(given).known()
     if (first := next(data.batches(), None)) is None:
         raise ValueError("There are no samples to audit. Hold some out, or choose the other `split`.")
-    inputs = first[0].inputs[:2]
+    inputs, task = first[0].select(slice(2)).inputs, subjects[0].task
+    trained_groups = () if "group_names" in given else subjects[0].facts.get("group_names", ())
+    groups = {
+        "group_names": given.get("group_names") or declared.get("group_names", []),
+        "group_attributes": {} if "group_names" in given else declared.get("group_attributes", {}),
+        "least_groups": declared.get("num_groups") or subjects[0].facts.get("num_groups", 0),
+        "lost_groups": _lost_groups(trained_groups, declared.get("group_names", ())),
+    }
+    if not isinstance(task, Multiclass) and not getattr(built_in_scorecard(task), "by_class", ()):
+        return Population([], **groups)
     num_classes, *others = (_count_logits(subject, inputs) for subject in subjects)
     sizes = {"The baseline": others[0] if others else None, "The data": declared.get("num_classes")}
     sizes |= {f"`{name}`": len(given[name]) for name in ("class_names", "class_counts") if name in given}
@@ -121,17 +132,15 @@ def read_population(subjects: Sequence[Subject], data: HeldOut, given: Mapping[s
     if is_private:
         why_no_counts = "Training counts are private, so they were not read and there is no head or tail."
     elif counts is None:
-        counts = trained.get("class_counts") or declared.get("class_counts") or data.training_counts(num_classes)
+        counts = trained.get("class_counts") or declared.get("class_counts")
+        counts = counts or (data.training_counts(num_classes) if isinstance(task, Multiclass) else None)
     cells = declared.get("group_class_counts") or trained.get("group_class_counts")
     return Population(
         given.get("class_names") or names or [str(index) for index in range(num_classes)],
-        given.get("group_names") or declared.get("group_names", []),
-        None if counts is None else np.array(counts),
-        why_no_counts if counts is None else "",
-        {} if "group_names" in given else declared.get("group_attributes", {}),
-        declared.get("num_groups") or trained.get("num_groups", 0),
-        None if is_private or cells is None else np.array(cells),
-        () if "group_names" in given else _lost_groups(trained.get("group_names", ()), declared.get("group_names", ())),
+        class_counts=None if counts is None else np.array(counts),
+        why_no_counts=why_no_counts if counts is None else "",
+        cell_counts=None if is_private or cells is None else np.array(cells),
+        **groups,
     )
 
 
@@ -143,7 +152,7 @@ def _lost_groups(trained: Sequence[str], audited: Sequence[str]) -> list[str]:
 
 
 @torch.no_grad()
-def _count_logits(subject: Subject, inputs: torch.Tensor) -> int:
+def _count_logits(subject: Subject, inputs: Any) -> int:
     try:
         return subject(inputs).shape[1]
     except NotImplementedError as error:
@@ -151,6 +160,8 @@ def _count_logits(subject: Subject, inputs: torch.Tensor) -> int:
             f"{subject.title} cannot be called: {error}. Give it a `forward` that returns logits."
         ) from error
     except RuntimeError as error:
+        if not isinstance(inputs, torch.Tensor):
+            raise
         trained = subject.facts.get("input_shape")
         raise ValueError(
             f"{subject.title} fails on samples of shape {list(inputs.shape[1:])}: {error}. Audit it on data like that "

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lightning_robust.workflows.audit._wording import percent, quoted
+from lightning_robust.workflows.audit._wording import figure_text, percent, quoted
 
 # From a finding's evidence, the share of the affected samples that go wrong. Mistakes on the data as it is count in
 # full, those that need a corruption or noise count half, and those that need an attacker a quarter.
@@ -20,6 +20,8 @@ _HARM: dict[str, Callable[..., float]] = {
 
 def harm(finding: Mapping[str, Any]) -> float:
     """From 0 to 1. It is 0 for what no repair would lift, and for the kinds of a user's own checks."""
+    if "harm" in finding["values"]:
+        return finding["values"]["harm"]
     if finding["kind"] not in _HARM or finding["values"].get("ambiguous"):
         return 0.0
     try:
@@ -28,10 +30,17 @@ def harm(finding: Mapping[str, Any]) -> float:
         return 0.0
 
 
-def opening(figures: Mapping[str, Any]) -> str:
-    """The overall accuracy and the worst finding, for a reader who goes no further."""
-    accuracy = figures["summary"]["accuracy"]["value"]
-    overall = "" if math.isnan(accuracy) else f"The model is right {percent(accuracy)} of the time"
+def opening(figures: Mapping[str, Any], headlines: Mapping[str, Any] | None = None) -> str:
+    """The first figure and the worst finding, for a reader who goes no further."""
+    metric, figure = next(iter(figures["summary"].items()))
+    if metric != "accuracy" and "accuracy" in figures["summary"] and "task" not in figures["data"]:
+        metric, figure = "accuracy", figures["summary"]["accuracy"]
+    accuracy = figure["value"]
+    overall = f"The model is right {percent(accuracy)} of the time"
+    if metric != "accuracy" or "unit" in figure:
+        words = headlines[metric].title if headlines else metric.replace("_", " ")
+        overall = f"The model’s {words[0].lower()}{words[1:]} is {figure_text(figure, 'percent')}"
+    overall = "" if math.isnan(accuracy) else overall
     if not figures["findings"]:
         return (
             f"{overall}, and no weakness stands clear of chance." if overall else "No weakness stands clear of chance."
@@ -58,7 +67,7 @@ def _affected(finding: Mapping[str, Any], figures: Mapping[str, Any]) -> str | N
     values = finding.get("values", {})
     if finding["kind"] == "slice":
         return values.get("who", "") + (", which are ambiguous" if values.get("ambiguous") else "")
-    if finding["section"] not in ("classes", "groups") or "class" not in values:
+    if finding["section"] not in ("classes", "groups") or "class" not in values or "harm" in values:
         return None
     groups = [f" in group {quoted(figures['groups']['rows'][index]['name'])}" for index in values.get("groups", ())]
     return f"class {quoted(figures['classes']['rows'][values['class']]['name'])}{''.join(groups)}"

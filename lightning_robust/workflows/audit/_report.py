@@ -99,7 +99,7 @@ class AuditReport:
     def _lines(self) -> Iterator[str]:
         figures = self.figures
         names = [shortened(method_text(figures[who]["name"])) for who in ("model", "baseline") if figures[who]]
-        yield from (opening(figures), "")
+        yield from (opening(figures, headlines_of(self.checks)), "")
         yield f"Model: {' against '.join(names)}, on {shortened(figures['data']['name'])}"
         yield f"  {'':<26}{'':>8}  {'95% interval':<20}{'samples':>8}" + ("  baseline  difference" if names[1:] else "")
         titles = {metric: headline.title for metric, headline in headlines_of(self.checks).items()}

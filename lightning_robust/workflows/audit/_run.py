@@ -10,9 +10,12 @@ from torch.utils.data import DataLoader
 
 from lightning_robust._checks import one_of, whole_number
 from lightning_robust._files import check_output_folder, output_folder, show
+from lightning_robust.tasks import Task
 from lightning_robust.workflows.audit._judge import judge
 from lightning_robust.workflows.audit._measure import Evaluator
 from lightning_robust.workflows.audit._report import AuditReport
+from lightning_robust.workflows.audit._scorecards import built_in_scorecard
+from lightning_robust.workflows.audit._task import choose_task, is_one_class
 from lightning_robust.workflows.audit._thresholds import read_thresholds
 from lightning_robust.workflows.audit._write import FILES, write_files
 from lightning_robust.workflows.audit.checks import Check, Slices, choose_checks
@@ -25,6 +28,7 @@ def audit(
     datamodule: LightningDataModule | DataLoader,
     output_dir: str | Path = "runs/audit",
     *,
+    task: str | Task | None = None,
     baseline: nn.Module | None = None,
     thresholds: str | Sequence[str] = (),
     checks: str | Check | Sequence[str | Check] = "all",
@@ -48,14 +52,16 @@ def audit(
     seed: int = 0,
     verbose: bool = True,
 ) -> AuditReport:
-    """Find a classifier's weak classes, groups and conditions, and write a report with a config for each.
+    """Find a model's weak classes, groups and conditions, and write a report with a config for each.
 
     The model runs on the device that it is on, and is left as it was.
 
     Args:
-        model: Any nn.Module or LightningModule that returns logits.
+        model: Any nn.Module or LightningModule that returns logits, or what its `task` takes.
         datamodule: A DataModule, or a DataLoader of held-out samples.
         output_dir: Where ``audit.html``, ``audit.json``, ``audit.csv`` and the configs go.
+        task: What the model predicts: multiclass, binary, multilabel, regression, segmentation, causal_lm,
+            preference, or a `Task`. By default a method's own, else multiclass.
         baseline: A second model, shown beside `model`. Differences are `model` minus `baseline`.
         thresholds: Conditions such as ``worst_group_accuracy >= 0.7``, which decide the report's `passed`.
         checks: The sections to measure: any of ``classes``, ``confusions``, ``groups``, ``corruptions``, ``attacks``
@@ -78,7 +84,8 @@ def audit(
         name: What to call `model`.
         baseline_name: What to call `baseline`.
         epochs: The length of training in the configs. By default that of the model's own Trainer, else 30.
-        next_step: What the report tells its reader to run if there are findings. By default a call of `repair`.
+        next_step: What the report tells its reader to run if there are findings, under a task that `repair`
+            serves. By default a call of `repair`.
         seed: Decides the subsets, the corruptions and the noise.
         verbose: Show progress bars and print the summary.
     """
@@ -87,12 +94,16 @@ def audit(
             *([checks] if isinstance(checks, str | Check) else checks),
             Slices(None if slices is True else slices),
         ]
-    read_thresholds(thresholds, choose_checks(checks)[0], has_baseline=baseline is not None)
+    chosen = choose_task(task, [model, baseline])
+    # Only the clean pass shows which figures a user's own task has.
+    if (card := built_in_scorecard(chosen)) or is_one_class(chosen):
+        read_thresholds(thresholds, choose_checks(checks, card)[0], has_baseline=baseline is not None)
     epochs = None if epochs is None else whole_number("epochs", epochs)
     one_of("split", split, ("test", "val"))
     evaluator = Evaluator(
         model,
         datamodule,
+        task=task,
         baseline=baseline,
         split=split,
         class_names=class_names,
@@ -114,6 +125,7 @@ def audit(
         check_output_folder(output_dir, FILES)
     # The clean pass shows up bad input before a folder is made; the costly passes wait until that is reserved.
     evaluator.measure(())
+    read_thresholds(thresholds, choose_checks(checks, evaluator.scorecard)[0], has_baseline=baseline is not None)
     with output_folder(output_dir, FILES) as folder:
         measurement = evaluator.measure(checks)
         report = judge(measurement, thresholds=thresholds, name=name, baseline_name=baseline_name, next_step=next_step)

@@ -1,10 +1,10 @@
 """How much of each section an audit does."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_robust._checks import number, whole_number
-from lightning_robust.corruptions._corrupt import CORRUPTIONS, corruption_names
+from lightning_robust.corruptions._corrupt import BY_MODALITY, CORRUPTIONS, corruption_names
 from lightning_robust.workflows.audit._normalisation import Normalisation
 
 QUICK_CORRUPTIONS = ("gaussian_noise", "defocus_blur", "snow", "fog", "contrast", "jpeg_compression")
@@ -28,6 +28,13 @@ class Settings:
     examples: int
     seed: int
     normalisation: Normalisation | None
+
+    def for_modality(self, modality: str | None) -> "Settings":
+        """For text or audio, with its own corruptions in place of the default or of a whole set for images."""
+        is_general = self.corruptions in (QUICK_CORRUPTIONS, CORRUPTIONS, CORRUPTIONS[:15])
+        return (
+            replace(self, corruptions=BY_MODALITY[modality]) if is_general and modality in ("text", "audio") else self
+        )
 
     def check_budgets(self, are_pixels: bool) -> None:
         if are_pixels and self.budgets and self.budgets[-1] >= 1:

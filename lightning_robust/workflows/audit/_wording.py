@@ -28,10 +28,19 @@ def points(value: float) -> str:
 
 
 def value_text(value: float, unit: str) -> str:
-    """A bare number. `unit` is ``percent``, ``points``, ``signed`` (points), ``ratio`` (‰) or ``signed ratio``."""
+    """A bare number. `unit` is ``percent``, ``points``, ``signed`` (points), ``ratio`` (‰) or ``number``.
+
+    The last two may be ``signed`` as well.
+
+    >>> value_text(0.012345, "number"), value_text(12345.6, "signed number")
+    ('0.0123', '+12,346')
+    """
     if math.isnan(value):
         return UNDEFINED
     sign = "+" if unit.startswith("signed") and value else ""
+    if "number" in unit:
+        form = ",.0f" if 100 <= abs(value) < 1e9 else "#.3g" if value else ".0f"
+        return f"{value:{sign}{form}}".replace("-", "−").replace("inf", "∞").rstrip(".")
     if "ratio" in unit:
         # TDI spans orders of magnitude, so it keeps three digits.
         decimals = min(6, max(0, -1 - math.floor(math.log10(abs(value))))) if value else 0
@@ -41,6 +50,7 @@ def value_text(value: float, unit: str) -> str:
 
 
 def figure_text(figure: Mapping[str, Any], unit: str) -> str:
+    unit = _own_unit(figure, unit)
     is_percent = unit == "percent" and not math.isnan(figure["value"])
     return value_text(figure["value"], unit) + ("%" if is_percent else "")
 
@@ -48,7 +58,13 @@ def figure_text(figure: Mapping[str, Any], unit: str) -> str:
 def interval_text(figure: Mapping[str, Any], unit: str) -> str:
     if math.isnan(figure["low"]):
         return ""
+    unit = _own_unit(figure, unit)
     return f"{value_text(figure['low'], unit)} to {value_text(figure['high'], unit)}"
+
+
+def _own_unit(figure: Mapping[str, Any], unit: str) -> str:
+    """A figure that is no fraction says so itself."""
+    return "signed " * unit.startswith("signed") + figure["unit"] if "unit" in figure else unit
 
 
 def unit_of(metric: str) -> str:

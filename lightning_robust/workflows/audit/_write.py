@@ -2,14 +2,19 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lightning_robust._files import output_folder, write_csv, write_json, write_text
+from lightning_robust.config import Spec
+from lightning_robust.config._arguments import NotPlainError
+from lightning_robust.tasks import Multiclass, Task
 from lightning_robust.workflows._trial import DEFAULT_EPOCHS
 from lightning_robust.workflows.audit._configs import ConfigWriter, config_name
 from lightning_robust.workflows.audit._measure import Measurement
 from lightning_robust.workflows.audit._page import render_page
 from lightning_robust.workflows.audit._remedies import REMEDIES
 from lightning_robust.workflows.audit._report import CSV_HEADER, AuditReport, csv_rows
+from lightning_robust.workflows.audit._task import task_name
 from lightning_robust.workflows.audit.checks import Finding
 
 #: Every file that an audit may write, and how it begins.
@@ -19,7 +24,16 @@ FILES = {
     "audit.csv": rb"figure,of,value,low,high,count,",
     **{config_name(kind): rb"# .*\nseed_everything: 0\s+model:" for kind in REMEDIES},
 }
+_FOR_ANY_TASK = ("group", "unequal_degradation", "attack")
 _NEED_PIXELS = ("degradation", "attack", "tail_attack")
+
+
+def _described(task: Task) -> Any:
+    """`task` as a config names it, or None if none can."""
+    try:
+        return task_name(task) or Spec.of(task).source
+    except NotPlainError:
+        return None
 
 
 def write(
@@ -38,10 +52,14 @@ def write_files(report: AuditReport, measurement: Measurement, folder: Path, epo
         "bounds": [0.0, 1.0] if measurement.inputs.are_pixels else None,
         "has_tail": measurement.population.ends is not None,
     }
-    writer = ConfigWriter(model, measurement.datamodule, epochs or model.epochs or DEFAULT_EPOCHS, values)
-    findings = [
-        own | writer.write(Finding.of(own), folder) if own["kind"] in REMEDIES else own for own in report.findings
-    ]
+    task = None if isinstance(measurement.task, Multiclass) else _described(measurement.task)
+    writer = ConfigWriter(model, measurement.datamodule, epochs or model.epochs or DEFAULT_EPOCHS, values, task)
+    kinds = set(REMEDIES if isinstance(measurement.task, Multiclass) else _FOR_ANY_TASK)
+    if not isinstance(measurement.task, Multiclass) and task is None:
+        kinds.clear()
+    if measurement.inputs.other:
+        kinds.discard("degradation")
+    findings = [own | writer.write(Finding.of(own), folder) if own["kind"] in kinds else own for own in report.findings]
     for own in findings if measurement.settings.normalisation else ():
         if own["kind"] in _NEED_PIXELS:
             own["caveats"].append("This config needs pixels in [0, 1]: move the normalisation into the network first.")

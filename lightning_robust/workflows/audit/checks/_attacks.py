@@ -40,6 +40,16 @@ if TYPE_CHECKING:
 _LOSS_NAMES = {"cross_entropy": "cross-entropy", "margin": "the margin"}
 
 
+def attack_bounds(evaluator: "Evaluator") -> tuple[float, float] | None:
+    """The range that attacked inputs keep to. Skips the check if they cannot be attacked."""
+    settings, are_pixels = evaluator.settings, evaluator.inputs.are_pixels
+    if reason := evaluator.inputs.why_not_continuous if settings.budgets else "No attack budgets were asked for.":
+        raise Skip(reason)
+    if not are_pixels and not settings.has_own_budgets:
+        raise Skip("The default budgets are for images in [0, 1]. Give `attack_budgets` in the units of these inputs.")
+    return (0.0, 1.0) if are_pixels else None
+
+
 class Attacks(Check):
     """ℓ∞ PGD at each of the audit's budgets. What a smaller budget has fooled, a larger one can.
 
@@ -73,19 +83,13 @@ class Attacks(Check):
         return {"attack": f"ℓ∞ PGD, {self.steps or settings.attack_steps} steps on {losses}"}
 
     def measure(self, evaluator: "Evaluator") -> list[Table]:
-        settings, are_pixels = evaluator.settings, evaluator.inputs.are_pixels
-        if reason := evaluator.inputs.why_not_continuous if settings.budgets else "No attack budgets were asked for.":
-            raise Skip(reason)
-        if not are_pixels and not settings.has_own_budgets:
-            raise Skip(
-                "The default budgets are for images in [0, 1]. Give `attack_budgets` in the units of these inputs."
-            )
-        steps, limits = self.steps or settings.attack_steps, (0.0, 1.0) if are_pixels else None
+        settings, limits = evaluator.settings, attack_bounds(evaluator)
+        steps = self.steps or settings.attack_steps
         attacks = [PGD(eps, steps=steps, bounds=limits, loss=loss) for eps in settings.budgets for loss in self.losses]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The network's input gradient")
             return evaluator.run(
-                "Attacks", AttackProbe(attacks, settings.seed, clamps=are_pixels), settings.attack_limit
+                "Attacks", AttackProbe(attacks, settings.seed, clamps=limits is not None), settings.attack_limit
             )
 
     def section(self, measurement: "Measurement", results: list[Table]) -> dict[str, Any]:

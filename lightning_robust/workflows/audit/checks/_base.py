@@ -75,6 +75,10 @@ class Check:
     template: ClassVar[str] = "{{ headline(check.headlines) }}"
     opt_in: ClassVar[str] = ""
 
+    @property
+    def heading(self) -> str:
+        return self.name.replace("_", " ").capitalize()
+
     def measure(self, evaluator: "Evaluator") -> list[Any]:
         """Something for each model, usually from ``evaluator.run(title, probe, limit)``. By default the clean pass."""
         return evaluator.clean

@@ -43,6 +43,17 @@ if TYPE_CHECKING:
 _LEAST_DROP = 0.10
 
 
+def corruption_suite(evaluator: "Evaluator") -> Suite:
+    """The audit's corruptions. Skips the check if they do not suit the inputs."""
+    settings = evaluator.settings
+    if not settings.corruptions:
+        raise Skip("No corruptions were asked for.")
+    suite = Suite(settings.corruptions, settings.severity, None, "auto", settings.seed)
+    if reason := evaluator.inputs.why_not(suite.modality):
+        raise Skip(reason)
+    return suite
+
+
 class Corruptions(Check):
     """Each of the audit's corruptions at its severity.
 
@@ -66,11 +77,8 @@ class Corruptions(Check):
         return {"severity": settings.severity, **({"disparity": "mean"} if self.disparity == "mean" else {})}
 
     def measure(self, evaluator: "Evaluator") -> list[Table]:
-        settings = evaluator.settings
-        if reason := evaluator.inputs.why_not_images if settings.corruptions else "No corruptions were asked for.":
-            raise Skip(reason)
-        suite = Suite(settings.corruptions, settings.severity, None, "auto", settings.seed)
-        return evaluator.run("Corruptions", CorruptionProbe(suite), settings.corruption_limit)
+        probe = CorruptionProbe(corruption_suite(evaluator))
+        return evaluator.run("Corruptions", probe, evaluator.settings.corruption_limit)
 
     def section(self, measurement: "Measurement", results: list[Table]) -> dict[str, Any]:
         names, group = measurement.population.group_names, results[0].get("group", np.zeros_like(results[0]["target"]))
@@ -137,7 +145,7 @@ class Corruptions(Check):
             who = quoted(population.group_names[index])
             evidence = {f"Lost by {who}": part, "Lost by others": rest}
             title = f"{corruption_text(name)} costs group {who} {gap_text(evidence)} more than the rest"
-            detail = "Each loss is clean minus corrupted accuracy on the same images, at the same mix of classes."
+            detail = "Each loss is clean minus corrupted accuracy on the same samples, at the same mix of classes."
             values = {"corruption": name, "groups": [index]}
             yield Finding("unequal_degradation", self.name, title, detail, evidence, values)
 

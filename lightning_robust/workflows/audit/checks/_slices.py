@@ -196,7 +196,7 @@ class _SliceProbe(Probe):
         returned, seen = self.owner.with_features(inputs)
         if not seen:
             raise Skip("Slices need a table, or a network that ends in an nn.Linear layer whose input can be read.")
-        features = seen[0].reshape(len(inputs), -1).float()
+        features = seen[0].reshape(len(seen[0]), -1).float()
         return self.owner.task.read_outputs(returned), F.adaptive_avg_pool1d(
             features.cpu(), min(features.shape[1], _MOST_FEATURES)
         )
