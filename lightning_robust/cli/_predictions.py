@@ -14,9 +14,8 @@ from lightning_robust._files import replacing, require_ours, write_csv
 from lightning_robust.tasks import CausalLM, Segmentation, Task
 
 # A table to which somebody has added a column is theirs. Only the start of a very long header is read.
-_PREFIX = rb"(probability|prediction|share|reward)_"
-_HEADER = rb'sample,(prediction|prediction_[^,\r\n]*|"prediction_([^"]|"")*")'
-_HEADER += rb'(,mask|,%b[^,\r\n]*|,"%b([^"]|"")*")*(\r?\n|[^\n]*\Z)' % (_PREFIX, _PREFIX)
+_PREFIX = rb"(probability|predicted|share|reward)_"
+_HEADER = rb'sample(,prediction)?(,%b[^,\r\n]*|,"%b([^"]|"")*")+(,mask)?(\r?\n|[^\n]*\Z)' % (_PREFIX, _PREFIX)
 _MASK = rb"(?s)\x89PNG.{37}Software\x00lightning-robust"
 
 

@@ -117,8 +117,7 @@ class Task(ABC):
         """One batch of `predict`'s results as the columns of the command line's table."""
         columns = predictions.reshape(len(predictions), -1).T.tolist()
         names = class_names if len(class_names) == len(columns) else range(len(columns))
-        headers = ["prediction"] if len(columns) == 1 else [f"prediction_{name}" for name in names]
-        return dict(zip(headers, columns, strict=True))
+        return {f"predicted_{name}": column for name, column in zip(names, columns, strict=True)}
 
 
 def wrong_targets(task: Task, target: Any, wanted: str) -> ValueError:

@@ -96,7 +96,7 @@ class CausalLM(Task):
         return tokens if mask is None else tokens.masked_fill(mask == 0, IGNORED)
 
     def tabulate(self, predictions: Tensor, class_names: Sequence[str]) -> dict[str, list[Any]]:
-        return {"prediction": [" ".join(map(str, row[row != IGNORED].tolist())) for row in predictions]}
+        return {"predicted_tokens": [" ".join(map(str, row[row != IGNORED].tolist())) for row in predictions]}
 
 
 def _own_tokens(inputs: Any) -> Any:

@@ -30,6 +30,7 @@ class Preference(Task):
     num_classes = 2
 
     def unpack(self, batch: Any) -> Batch:
+        target: Any
         inputs, target, group = split_batch(batch, needs_target=False)
         if not _are_pairs(inputs):
             raise ValueError(_PAIRS + advice_for_targets(target, self.name))

@@ -72,7 +72,7 @@ TAKE_DICTS = {"CAR", "CORAL", "ERM", "FairReg", "FairSAM", "GML", "GroupDRO", "G
 def test_dict_inputs_train_or_are_refused_with_a_call_for_a_tensor(name):
     rows = [({"input_ids": torch.arange(5) + i, "attention_mask": torch.ones(5)}, i % 2, i // 2 % 2) for i in range(12)]
     module, data = METHODS[name](Text(), **({"noise_multiplier": 1.0} if name == "DPSGD" else {})), DataLoader(rows, 12)
-    if name in {*TAKE_DICTS, "Reweighing"}:
+    if name in {*TAKE_DICTS, "DPSGD", "Reweighing"}:
         before = module.model.embed.weight.clone()
         quiet_trainer(max_epochs=2).fit(module, data, data)
         assert not torch.equal(module.model.embed.weight, before)

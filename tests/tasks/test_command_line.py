@@ -57,7 +57,7 @@ def from_table(task, rows):
         preds = [[name in row["prediction"].split("|") for name in "ab"] for row in rows]
         return "macro_f1", metrics.f1_score(LABELS[TESTED], preds, average="macro")
     if task == "regression":
-        return "mae", metrics.mean_absolute_error(VALUES[TESTED, 0], [float(row["prediction"]) for row in rows])
+        return "mae", metrics.mean_absolute_error(VALUES[TESTED, 0], [float(row["predicted_x"]) for row in rows])
     preds, kept = np.stack([Image.open(row["mask"]) for row in rows]), MASKS[TESTED] != 2
     return "mean_iou", metrics.jaccard_score(MASKS[TESTED][kept], preds[kept], average="macro")
 
