@@ -12,6 +12,7 @@ import torch
 from scipy.special import ndtr
 from torch import nn
 
+from benchmarks._task_intervals import CASES, simulate_task
 from benchmarks.harness import Figure
 from lightning_robust.evaluation._subsets import stratified_subset
 from lightning_robust.workflows.audit import Evaluator, Measurement, judge
@@ -54,6 +55,11 @@ SCENARIOS = {
 def run(device: torch.device) -> Iterator[Figure]:
     for name, scenario in SCENARIOS.items():
         alarms, coverage = simulate(scenario, RUNS)
+        yield Figure(f"audits with a false finding: {name}", 100 * alarms, "%", at_most=5)
+        lowest = min(coverage, key=coverage.__getitem__)
+        yield Figure(f"lowest coverage, that of `{lowest}`: {name}", 100 * coverage[lowest], "%", at_least=93)
+    for name, case in CASES.items():
+        alarms, coverage = simulate_task(case, RUNS)
         yield Figure(f"audits with a false finding: {name}", 100 * alarms, "%", at_most=5)
         lowest = min(coverage, key=coverage.__getitem__)
         yield Figure(f"lowest coverage, that of `{lowest}`: {name}", 100 * coverage[lowest], "%", at_least=93)

@@ -29,7 +29,7 @@ def audit(
     slices: bool = False,
     **options: Any,
 ) -> int:
-    """Find a classifier's weak classes, groups and conditions. The exit status is 1 if a threshold fails.
+    """Find a model's weak classes, groups and conditions. The exit status is 1 if a threshold fails.
 
     Args:
         baseline_ckpt_path: As `ckpt_path`, for a second model to show beside the first.
@@ -40,7 +40,7 @@ def audit(
     device = named_device(options["device"])
     saved, data, options = model_and_data(**options)
     if baseline_ckpt_path is not None or baseline is not None:
-        other = open_model(baseline_ckpt_path, baseline, data)
+        other = open_model(baseline_ckpt_path, baseline, data, task=options.get("task"))
         restore_states([saved.data_state(data), other.data_state(data)], data)
         options = {"baseline": other.module.to(device), "baseline_name": other.name, **options}
     options = {"name": saved.name, **options}

@@ -29,7 +29,7 @@ def model_and_data(
         device: Such as cpu or cuda:1. auto takes an accelerator if there is one.
     """
     place, datamodule = named_device(device), Spec(data).build(LightningDataModule)
-    saved = open_model(ckpt_path, model, datamodule, model_options)
+    saved = open_model(ckpt_path, model, datamodule, model_options, task=others.get("task"))
     if state := saved.data_state(datamodule):
         datamodule.load_state_dict(state)
     saved.module.to(place)

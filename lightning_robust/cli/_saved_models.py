@@ -16,6 +16,7 @@ from lightning_robust.cli._stored_settings import OTHER_WEIGHTS
 from lightning_robust.methods import ERM, RobustModule
 from lightning_robust.models import TimmClassifier
 from lightning_robust.protocols import WrapsData
+from lightning_robust.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ def open_model(
     model: str | nn.Module | None,
     data: LightningDataModule | None,
     options: Mapping[str, Any] | None = None,
+    *,
+    task: str | Task | None = None,
 ) -> SavedModel:
     """This library's checkpoint; or the network `model`, with the weights at `path` or timm's published ones."""
     if model is None:
@@ -56,14 +59,21 @@ def open_model(
     if RECORD_KEY in stored:
         given: dict[str, Any] = {"model": model} if isinstance(model, nn.Module) else {}
         return SavedModel(RobustModule.load_from_checkpoint(str(path), **given), checkpoint=stored)
-    module = _named_network(model, data, options, has_weights=path is not None) if isinstance(model, str) else model
+    module = (
+        _named_network(model, data, options, task, has_weights=path is not None) if isinstance(model, str) else model
+    )
     if path is not None:
         _load_weights(module.model if isinstance(module, ERM) else module, stored.get("state_dict", stored), path)
     return SavedModel(module, model if isinstance(model, str) else None, stored if "state_dict" in stored else {})
 
 
 def _named_network(
-    name: str, data: LightningDataModule | None, options: Mapping[str, Any] | None, *, has_weights: bool
+    name: str,
+    data: LightningDataModule | None,
+    options: Mapping[str, Any] | None,
+    task: str | Task | None,
+    *,
+    has_weights: bool,
 ) -> ERM:
     import timm
 
@@ -73,7 +83,12 @@ def _named_network(
         raise ValueError(f"--model takes the name of a network. Pass {name} as --ckpt_path.")
     # Only the published weights are known to go with the published crop.
     defaults = {} if name in BUILT_IN else {"preprocessing": "resize" if has_weights else "published"}
-    module = ERM(name, pretrained=not (has_weights and name in BUILT_IN), model_options={**defaults, **(options or {})})
+    module = ERM(
+        name,
+        task=task or "multiclass",
+        pretrained=not (has_weights and name in BUILT_IN),
+        model_options={**defaults, **(options or {})},
+    )
     if data is None:
         raise ValueError(f"{name!r} is built to fit the data. Name a DataModule with --data.")
     data.prepare_data()

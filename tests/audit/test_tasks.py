@@ -12,8 +12,10 @@ from sklearn import metrics
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks._task_intervals import Case, simulate_task
 from lightning_robust import ERM, audit
 from lightning_robust.batch import Batch
+from lightning_robust.data import LongTailedDataModule
 from lightning_robust.tasks import Task
 from lightning_robust.workflows.audit import Evaluator, judge
 from tests.tasks.problems import NAMES, problem
@@ -177,3 +179,51 @@ def test_a_mismatch_names_the_task(tmp_path):
         run(ERM(own.network, task="regression"), own.loader(), tmp_path, task="multilabel")
     with pytest.raises(ValueError, match="sigmoid"):
         run(nn.Sigmoid(), given(draw(20, 3), (draw(20, 3) > 0).float()), tmp_path, task="multilabel")
+
+
+def test_a_gate_under_attack_fails_without_gradients(tmp_path):
+    class Rounded(nn.Module):
+        def forward(self, inputs):
+            return inputs.round()
+
+    options = {"task": "regression", "checks": "attacks", "attack_budgets": 0.25, "thresholds": "robust_mae <= 9"}
+    data = given(draw(30, 1), draw(30, 1) + 1)
+    report = run(nn.Identity(), data, tmp_path, **options)
+    assert report.passed and report.summary["robust_mae"]["value"] == pytest.approx(1.25)
+    assert not run(Rounded(), data, tmp_path, **options).passed
+
+
+def test_a_plain_module_has_no_record_of_its_split(tmp_path):
+    report = run(nn.Sequential(nn.Flatten(), nn.Linear(64, 10)), LongTailedDataModule(), tmp_path)
+    assert "cannot tell whether these samples were trained on" in str(report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "task", "corruptions"),
+    [
+        ("bert", "multiclass", {"typos", "letter_case"}),
+        ("bert", "multilabel", {"none", "typos", "letter_case"}),
+        ("wav2vec2", "multiclass", {"white_noise", "gain"}),
+        ("gpt", "causal_lm", set()),
+        ("bert", "preference", set()),
+    ],
+)
+def test_raw_texts_and_waveforms(kind, task, corruptions, tmp_path):
+    pytest.importorskip("transformers")
+    from tests.hugging_face import tiny
+
+    module, data = ERM(tiny.saved(kind, tmp_path / "model"), task=task, pretrained=True), tiny.loader(kind, task)
+    Trainer(accelerator="cpu", max_steps=1, logger=False, enable_checkpointing=False).fit(module, data)
+    options = {"corruptions": "audio"} if kind == "wav2vec2" else {}
+    report = run(module, data, tmp_path / "audit", checks="all", max_samples=6, **options)
+    for key, value in logged(module, data).items():
+        assert key == "loss" or report.summary[key]["value"] == pytest.approx(value, rel=1e-4)
+    assert {row["name"] for row in report.figures["corruptions"].get("rows", ())} == corruptions
+    assert run(module, data, tmp_path / "audit", max_samples=4).figures["data"]["samples"] == 4
+
+
+@pytest.mark.slow
+def test_intervals_cover_skewed_errors():
+    alarms, coverage = simulate_task(Case("regression", 500), 150)
+    assert alarms <= 0.05 and min(coverage.values()) >= 0.9

@@ -153,6 +153,11 @@ class HeldOut:
     def notes(self) -> Iterator[str]:
         """What a reader of the report must know about these samples."""
         yield from self._split_notes
+        if self._unrecorded and self.split != "train" and source_backed(self.datamodule):
+            yield (
+                f"There is no record of the split that the {' or the '.join(self._unrecorded)} was trained on, so the "
+                "audit cannot tell whether these samples were trained on. If they were, the scores are too good."
+            )
         if self._loaders > 1:
             yield f"The split has {self._loaders} dataloaders, and the first was audited."
         if self._changes_rows:

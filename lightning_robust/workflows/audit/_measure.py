@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lightning_robust._checks import one_of
 from lightning_robust._labels import hard_labels
 from lightning_robust._passes import evaluation_mode, seed_generators
-from lightning_robust.batch import Batch, is_text
+from lightning_robust.batch import Batch
 from lightning_robust.evaluation import CleanProbe, Probe, Tally
 from lightning_robust.evaluation._probes import score_outputs
 from lightning_robust.evaluation._scores import Table
@@ -107,8 +107,7 @@ class Evaluator:
             one_of("split", split, ("test", "val", "train"))
             self.data = HeldOut(data, split, self.subjects, self.settings, names_groups=group_names is not None)
             self.population = read_population(self.subjects, self.data, given)
-            has_text = is_text(next(self.data.batches())[0].inputs) if self._modality is None else False
-        self.settings = self.settings.for_modality("text" if has_text else self._modality)
+        self.settings = self.settings.for_modality(getattr(self.data.datamodule, "modality", None))
         self.inputs = Inputs()
         self.clean: list[Table] = []
 
@@ -124,6 +123,7 @@ class Evaluator:
         """
         choose_checks(checks)
         self.clean = self.own_clean if outputs is None else self._read_clean(outputs)
+        self.settings = self.settings.for_modality(self.inputs.other)
         known, wanted = choose_checks(checks, self.scorecard)
         results: dict[str, list[Any] | str] = {}
         for check in known:
@@ -152,10 +152,6 @@ class Evaluator:
         if is_one_class(self.task):
             return None
         return built_in_scorecard(self.task) or own_scorecard(self.task, (self.clean or self.own_clean)[0])
-
-    @property
-    def _modality(self) -> str | None:
-        return getattr(self.data.datamodule, "modality", None)
 
     def run(self, title: str, probe: Probe, limit: int | None = None) -> list[Table]:
         """One pass of `probe` over at most `limit` samples. Each model's table also says which they were."""

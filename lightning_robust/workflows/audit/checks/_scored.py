@@ -236,7 +236,7 @@ class ScoredGroups(Scored):
         """A group whose every token or pixel is ignored has no samples either."""
         names = measurement.population.group_names
         counts = self.card.by_group[0].compute(table, Blocks(table, table["group"], len(names))).count
-        return absent("groups", names, np.flatnonzero(counts))
+        return absent("groups", [*names, *measurement.population.lost_groups], np.flatnonzero(counts))
 
     def _inner_names(self, measurement: "Measurement") -> list[str]:
         names = measurement.population.class_names

@@ -1,5 +1,6 @@
 """A task's first figure under each corruption and each attack."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -26,6 +27,7 @@ from lightning_robust.workflows.audit.checks._scored import Gap, Scored, widest_
 if TYPE_CHECKING:
     from lightning_robust.workflows.audit._measure import Evaluator, Measurement
 
+_BLIND = "The network's input gradient"
 _ABOUT_SAMPLES = ("position", "group", "weight", "unit")
 
 
@@ -103,6 +105,15 @@ class ScoredAttacks(_Conditions):
         probes = [WorstCaseProbe(attack, settings.seed, limits is not None, score_samples) for attack in attacks]
         return evaluator.run("Attacks", _InTurn([CleanProbe(score_samples), *probes]), settings.attack_limit)
 
+    def notes(self, measurement: "Measurement", results: list[Table]) -> Iterator[str]:
+        yield from super().notes(measurement, results)
+        if reason := self.unmeasured(measurement, results)[self.key]:
+            yield f"The figures under attack may be far too good: {reason}."
+
+    def unmeasured(self, measurement: "Measurement", results: list[Table]) -> dict[str, str | None]:
+        is_blind = any(table["is_blind"].any() for table in results)
+        return {self.key: "the attack found no usable gradient on some samples" if is_blind else None}
+
     def section(self, measurement: "Measurement", results: list[Table]) -> dict[str, Any]:
         figures = self.lead.figures([self._by_condition(table) for table in results])
         rows = zip((0.0, *measurement.settings.budgets), figures, strict=True)
@@ -119,8 +130,14 @@ class ScoredAttacks(_Conditions):
 
 @dataclass
 class _InTurn(Probe):
+    """Each probe's columns along a second axis, and ``is_blind`` for a batch whose gradients guided no attack."""
+
     probes: Sequence[Probe]
 
     def measure(self, predictor: Predictor, batch: Batch, positions: Tensor) -> Columns:
-        parts = [probe.measure(predictor, batch, positions) for probe in self.probes]
-        return {name: torch.stack([part[name] for part in parts], 1) for name in parts[0]}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", _BLIND)
+            parts = [probe.measure(predictor, batch, positions) for probe in self.probes]
+        columns = {name: torch.stack([part[name] for part in parts], 1) for name in parts[0]}
+        is_blind = any(str(own.message).startswith(_BLIND) for own in caught)
+        return {**columns, "is_blind": torch.full_like(columns["is_nan"], is_blind)}
