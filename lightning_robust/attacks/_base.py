@@ -13,7 +13,8 @@ from torch import Tensor
 from lightning_robust._checks import indices_in_range, number, one_of, whole_number
 from lightning_robust._labels import check_logits, hard_labels
 from lightning_robust._passes import seed_generators
-from lightning_robust.attacks._isolation import Network, at_least_fp32, isolated, ordinary
+from lightning_robust._precision import at_least_fp32
+from lightning_robust.attacks._isolation import Network, isolated, ordinary
 from lightning_robust.attacks._objectives import is_right
 
 # Resizing or mixing images can overshoot a bound by a rounding error.

@@ -12,10 +12,6 @@ from lightning_robust._passes import evaluation_mode, forked_rng
 Network = Callable[[Tensor], Tensor]
 
 
-def at_least_fp32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def ordinary(tensor: Tensor) -> Tensor:
     """`tensor` cut from its graph, in a form that autograd may save. Call this outside inference mode."""
     return tensor.detach().clone() if tensor.is_inference() else tensor.detach()

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust._passes import seed_generators
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.attacks._ball import Ball
 from lightning_robust.attacks._base import UNMASK, Attack, Findings, check_scores
-from lightning_robust.attacks._isolation import Network, at_least_fp32, isolated, ordinary
+from lightning_robust.attacks._isolation import Network, isolated, ordinary
 from lightning_robust.attacks._objectives import is_right, log_odds_of_error, margin, soft_margin
 
 _OBJECTIVES = {"cross_entropy": log_odds_of_error, "margin": margin}

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from lightning_robust._checks import number
 from lightning_robust._passes import forked_rng, frozen_statistics
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.attacks import PGD
-from lightning_robust.attacks._isolation import at_least_fp32
 from lightning_robust.attacks._objectives import margin, soft_margin, two_logits
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._attack import AttackEvaluation

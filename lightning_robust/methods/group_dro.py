@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from lightning_robust._buffers import resize_buffers_on_load
 from lightning_robust._checks import number, one_of
 from lightning_robust._distributed import sum_over_ranks, world_size
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.batch import Batch
 from lightning_robust.methods._grouped import GroupedModule
 
@@ -63,7 +64,7 @@ class GroupDRO(GroupedModule):
         own = losses.new_zeros(2, self.log_weights.numel())
         sums, sizes = sum_over_ranks(own.index_add(1, cells, torch.stack([losses.detach(), torch.ones_like(losses)])))
         # Under true half precision the buffer was cast with the module, and would round its small steps away.
-        self.log_weights = self.log_weights.to(torch.promote_types(self.log_weights.dtype, torch.float32))
+        self.log_weights = at_least_fp32(self.log_weights)
         moved = (self.log_weights.flatten() + self.step_size * sums / sizes.clamp(min=1)).log_softmax(0)
         # An fp16 overflow skips the step, and must not reach the weights either.
         self.log_weights.copy_(moved.view_as(self.log_weights).where(sums.isfinite().all(), self.log_weights))

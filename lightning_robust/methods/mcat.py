@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from lightning_robust._checks import number, whole_number
 from lightning_robust._lightning import attached_trainer
 from lightning_robust._passes import evaluation_mode, forked_rng
-from lightning_robust.attacks._isolation import at_least_fp32, isolated
+from lightning_robust._precision import at_least_fp32
+from lightning_robust.attacks._isolation import isolated
 from lightning_robust.attacks._objectives import hard_labels
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._evaluation import EvaluationCallback

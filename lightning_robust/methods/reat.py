@@ -10,7 +10,7 @@ from lightning_robust._buffers import resize_buffers_on_load
 from lightning_robust._checks import number
 from lightning_robust._distributed import sum_over_ranks
 from lightning_robust._passes import frozen_statistics
-from lightning_robust.attacks._isolation import at_least_fp32
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.attacks._objectives import hard_labels
 from lightning_robust.batch import Batch
 from lightning_robust.losses._balanced_softmax import BalancedSoftmaxLoss

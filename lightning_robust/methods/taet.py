@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_robust._checks import number
-from lightning_robust.attacks._isolation import at_least_fp32
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.batch import Batch
 from lightning_robust.methods._stages import training_length
 from lightning_robust.methods.adversarial_training import AdversarialTraining

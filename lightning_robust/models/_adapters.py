@@ -2,8 +2,7 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -128,23 +127,6 @@ def adapter_weights(network: nn.Module) -> list[nn.Parameter]:
         for name, weight in layer.named_parameters()
         if name.partition(".")[0] in layer.adapter_layer_names
     ]
-
-
-@contextmanager
-def without_adapters(network: nn.Module) -> Iterator[None]:
-    """Inside the block, the layers that peft has wrapped compute what they did before."""
-    layers = [layer for layer in adapted_layers(network) if not layer.disable_adapters]
-    # peft's switch also sets `requires_grad`.
-    trains = {weight: weight.requires_grad for weight in adapter_weights(network)}
-    for layer in layers:
-        layer.enable_adapters(False)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.enable_adapters(True)
-        for weight, flag in trains.items():
-            weight.requires_grad_(flag)
 
 
 def merge_adapters(network: nn.Module) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_robust._checks import whole_number
+from lightning_robust.models._pixels import register_statistics
 
 # Finer maps than this cost the decoder more than they add.
 _FINEST_STRIDE = 4
@@ -72,10 +73,7 @@ class Segmenter(nn.Module):
             self.skipped = sum(stride < _FINEST_STRIDE for stride in maps.reduction()[:-1])
             depth = sum(maps.channels()[self.skipped :])
         self.size = options.get("img_size", config["input_size"][1:]) if config.get("fixed_input_size") else None
-        for statistic in ("mean", "std"):
-            values = torch.tensor(config[statistic])
-            values = values if len(values) == channels else values.mean().repeat(channels)
-            self.register_buffer(statistic, values.view(-1, 1, 1))
+        register_statistics(self, config, channels)
         blocks = {"linear": (), "mlp": (1, 1)}.get(name, (1, 3))
         hidden = [_block(width if index else depth, width, kernel) for index, kernel in enumerate(blocks)]
         self.decoder = nn.Sequential(*hidden, nn.Conv2d(width if hidden else depth, num_classes, 1))

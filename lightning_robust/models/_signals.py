@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_robust.models._pixels import resize_pixels
+
 _BICUBIC = 3  # PIL's number for it.
 
 
@@ -46,11 +48,7 @@ class ImageProcessor(nn.Module):
         if self.keeps_ratio:
             rows, columns = max(rows, columns * height // width), max(columns, rows * width // height)
         if (height, width) != (rows, columns):
-            precise = images.to(torch.promote_types(images.dtype, torch.float32))
-            resized = F.interpolate(precise, (rows, columns), mode=self.mode, antialias=True)
-            # Bicubic interpolation overshoots the range of pixels, which the published processor cuts off.
-            low, high = precise.detach().amin((1, 2, 3), True), precise.detach().amax((1, 2, 3), True)
-            images = resized.clamp(low.clamp(max=0), high.clamp(min=1)).to(images.dtype)
+            images = resize_pixels(images, (rows, columns), self.mode).to(images.dtype)
         top, left = (rows - self.crop[0]) // 2, (columns - self.crop[1]) // 2
         # Grey images broadcast to the three channels.
         return (images[..., top : top + self.crop[0], left : left + self.crop[1]] * self.scale - self.mean) / self.std

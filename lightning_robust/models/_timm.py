@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_robust._checks import one_of
+from lightning_robust.models._pixels import register_statistics, resize_pixels
 
 _SMALL_SIDE = 64
 
@@ -89,10 +90,7 @@ class TimmClassifier(nn.Module):
                 raise ValueError(f"`small_stem` is for ResNets, and {name!r} is not one. Leave it out.")
             self.backbone.conv1 = nn.Conv2d(channels, outline.bn1.num_features, 3, padding=1, bias=False)
             self.backbone.maxpool = nn.Identity()
-        for statistic in ("mean", "std"):
-            values = torch.tensor(config[statistic])
-            values = values if len(values) == channels else values.mean().repeat(channels)
-            self.register_buffer(statistic, values.view(-1, 1, 1))
+        register_statistics(self, config, channels)
         self.crop = (
             config.get("crop_pct") or timm.data.DEFAULT_CROP_PCT,
             config.get("crop_mode") or "center",
@@ -115,13 +113,7 @@ class TimmClassifier(nn.Module):
                 rows, columns = round(height * scale), round(width * scale)
             elif mode == "center":
                 rows, columns = max(rows, columns * height // width), max(columns, rows * width // height)
-            precise = images.to(torch.promote_types(images.dtype, torch.float32))
-            resized = F.interpolate(precise, (rows, columns), mode=interpolation, antialias=True)
-            # Bicubic interpolation overshoots the range of pixels, which the published transform cuts off.
-            pixels = precise.detach()
-            resized = resized.clamp(
-                pixels.amin((1, 2, 3), True).clamp(max=0), pixels.amax((1, 2, 3), True).clamp(min=1)
-            )
+            resized = resize_pixels(images, (rows, columns), interpolation)
             spare = rows - self.size[0], columns - self.size[1]
             top, left = (round(side / 2) if side > 0 else -(-side // 2) for side in spare)
             margins = -left, self.size[1] + left - columns, -top, self.size[0] + top - rows

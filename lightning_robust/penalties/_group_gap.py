@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_robust._checks import number, one_of
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.facts import DataFacts
 from lightning_robust.losses._sample_weights import group_slots
 from lightning_robust.penalties._base import Penalty, Step
@@ -43,7 +44,7 @@ class GroupGapPenalty(Penalty):
 
     def forward(self, logits: Tensor, target: Tensor, groups: Tensor) -> Tensor:
         """The penalty for logits ``(B, K)``, labels ``(B,)`` or soft labels ``(B, K)``, and group ids ``(B,)``."""
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = at_least_fp32(logits)
         values = F.cross_entropy(logits, target, reduction="none")[:, None] if self.gap == "loss" else logits.softmax(1)
         members = torch.ones_like(values)
         if self.gap == "probability_per_label":

@@ -18,6 +18,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust._passes import frozen_statistics
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.batch import call_network
 from lightning_robust.facts import DataFacts
 from lightning_robust.models._activations import changing_output, first_tensor, recording_outputs
@@ -230,7 +231,7 @@ class MatchingPenalty(Penalty):
         found = [seen.layers[name] for name in self.layers]
         found = found or [first_tensor(output) if head is None else seen.head_inputs[-1]]
         found = [without_padding(part, inputs) for part in found]
-        rows = [part.to(torch.promote_types(part.dtype, torch.float32)).reshape(len(part), -1) for part in found]
+        rows = [at_least_fp32(part).reshape(len(part), -1) for part in found]
         return [F.normalize(part) for part in rows] if self.normalize else rows
 
     def _injection_site(self, model: nn.Module, inputs: Any, seen: _Activations) -> Tensor:

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_robust._distributed import world_size
 from lightning_robust._passes import forked_rng, frozen_statistics, uncompiled
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.models._recomputation import outside_checkpoints
 
 
@@ -58,7 +59,7 @@ class Replay:
     def _recorded_statistics(self, layer: Any, call: int) -> tuple[Tensor, Tensor]:
         if (layer, call) not in self._statistics:
             inputs = self._norm_inputs[layer][call]
-            inputs = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
+            inputs = at_least_fp32(inputs)
             self._statistics[layer, call] = _BatchMoments.apply(inputs)
             if isinstance(layer, nn.SyncBatchNorm) and world_size() > 1:
                 count = inputs.numel() // inputs.shape[1]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from lightning_robust._labels import unwrap_logits
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.batch import call_network, map_inputs, select_inputs
 from lightning_robust.losses._base import CrossEntropyLoss, LossFunction, per_sample_losses
 from lightning_robust.tasks import Task
@@ -63,7 +64,7 @@ def gradients_alone(
     def loss(logits: Tensor, label: Tensor) -> Tensor:
         # A network that ends in `squeeze()` loses the batch axis of a single record.
         logits = logits if logits.shape[:1] == (1,) else logits[None]
-        return criterion(logits.to(torch.promote_types(logits.dtype, torch.float32)), label[None]).sum()
+        return criterion(at_least_fp32(logits), label[None]).sum()
 
     def functional_loss(wanted: dict[str, Tensor], record: Any, label: Tensor) -> Tensor:
         weights = {f"network.{name}": weight for name, weight in (detached | wanted).items()}

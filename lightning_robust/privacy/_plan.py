@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
 from lightning_robust._passes import evaluation_mode, forked_rng, seed_generators
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.batch import Batch, select_inputs
 from lightning_robust.losses._base import CrossEntropyLoss, LossFunction, per_sample_losses
 from lightning_robust.privacy._alone import Outputs, copied, is_row_wise, losses_alone, losses_in_turn
@@ -108,7 +109,7 @@ def _ignores_padding(
     def gradient(record: Batch, width: int) -> Tensor:
         inputs, target, _ = padding.at_width(record, width, token)
         logits = outputs(inputs)
-        losses = losses_alone(criterion, logits.to(torch.promote_types(logits.dtype, torch.float32)), target)
+        losses = losses_alone(criterion, at_least_fp32(logits), target)
         # A loss that compares two outputs can cancel to a gradient of nothing but rounding errors.
         grads = torch.autograd.grad(
             losses.sum() + logits.flatten()[0], weights, allow_unused=True, materialize_grads=True

@@ -154,7 +154,3 @@ def share_wrong(margins: Tensor, counted: Tensor) -> Tensor:
 
 def keep_rows(columns: Columns, rows: Tensor) -> Columns:
     return {name: values[rows] for name, values in columns.items()}
-
-
-def full_precision(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_robust._labels import unwrap_logits
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.batch import as_indices
-from lightning_robust.tasks._base import Columns, Task, full_precision, wrong_outputs, wrong_targets
+from lightning_robust.tasks._base import Columns, Task, wrong_outputs, wrong_targets
 from lightning_robust.tasks._multiclass import Multiclass
 
 
@@ -43,7 +44,7 @@ class Binary(Task):
         return target
 
     def losses(self, outputs: Tensor, target: Tensor) -> Tensor:
-        logits = full_precision(outputs).reshape(target.shape)
+        logits = at_least_fp32(outputs).reshape(target.shape)
         return F.binary_cross_entropy_with_logits(logits, target.to(logits.dtype), reduction="none")
 
     def scores(self, outputs: Tensor, target: Tensor) -> Columns:

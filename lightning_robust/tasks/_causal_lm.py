@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_robust._labels import unwrap_logits
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.batch import Batch, is_text, split_batch
 from lightning_robust.tasks._base import (
     Columns,
     Task,
-    full_precision,
     keep_rows,
     worst_group,
     wrong_outputs,
@@ -113,7 +113,7 @@ def _totals(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Each sample's negative log-likelihood, and how many tokens it is over."""
     # Shifting the labels spares a copy of the logits.
     following = F.pad(labels[:, 1:], (0, 1), value=IGNORED)
-    losses = F.cross_entropy(full_precision(logits).flatten(0, 1), following.flatten(), reduction="none")
+    losses = F.cross_entropy(at_least_fp32(logits).flatten(0, 1), following.flatten(), reduction="none")
     return losses.view_as(following).sum(1), (following != IGNORED).sum(1)
 
 

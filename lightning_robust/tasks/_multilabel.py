@@ -9,10 +9,10 @@ from torch.nn import functional as F
 from torchmetrics.functional.classification import binary_average_precision
 
 from lightning_robust._labels import unwrap_logits
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.tasks._base import (
     Columns,
     Task,
-    full_precision,
     share_wrong,
     worst_group,
     wrong_outputs,
@@ -40,7 +40,7 @@ class Multilabel(Task):
         if not target.is_floating_point():
             # Afterwards token ids could no longer be told from measurements.
             self._check_values(target)
-        return full_precision(target)
+        return at_least_fp32(target)
 
     def read_outputs(self, returned: Any) -> Tensor:
         logits = unwrap_logits(returned)
@@ -54,7 +54,7 @@ class Multilabel(Task):
             raise wrong_targets(self, target, f"targets of the same shape as the outputs, {tuple(outputs.shape)}")
 
     def losses(self, outputs: Tensor, target: Tensor) -> Tensor:
-        logits = full_precision(outputs)
+        logits = at_least_fp32(outputs)
         return F.binary_cross_entropy_with_logits(logits, target.to(logits.dtype), reduction="none").mean(1)
 
     def attack_objective(self, outputs: Tensor, target: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ from torch.nn import functional as F
 
 from lightning_robust._labels import unwrap_logits
 from lightning_robust._mismatch import advice_for_targets
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.batch import Batch, as_indices, call_network, count_samples, is_text, map_inputs, split_batch
-from lightning_robust.tasks._base import Columns, Task, full_precision, worst_group, wrong_outputs, wrong_targets
+from lightning_robust.tasks._base import Columns, Task, worst_group, wrong_outputs, wrong_targets
 
 _PAIRS = "The preference task takes two answers per sample: tensors of shape (batch, 2, ...), or texts."
 
@@ -103,5 +104,5 @@ def _are_pairs(inputs: Any) -> bool:
 
 def _margins(rewards: Tensor, target: Tensor) -> Tensor:
     """How much more the chosen answer is rewarded than the other."""
-    first, second = full_precision(rewards).unbind(1)
+    first, second = at_least_fp32(rewards).unbind(1)
     return (first - second) * (1 - 2 * target)

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from lightning_robust._labels import unwrap_logits
-from lightning_robust.tasks._base import Columns, Task, full_precision, worst_group, wrong_outputs, wrong_targets
+from lightning_robust._precision import at_least_fp32
+from lightning_robust.tasks._base import Columns, Task, worst_group, wrong_outputs, wrong_targets
 
 
 class Regression(Task):
@@ -24,7 +25,7 @@ class Regression(Task):
     def read_target(self, target: Tensor) -> Tensor:
         if not isinstance(target, Tensor) or target.ndim not in (1, 2):
             raise wrong_targets(self, target, "numbers of shape (batch,) or (batch, targets)")
-        return full_precision(target)
+        return at_least_fp32(target)
 
     def read_outputs(self, returned: Any) -> Tensor:
         values = unwrap_logits(returned)
@@ -59,8 +60,8 @@ class Regression(Task):
 
     def predict(self, outputs: Tensor) -> Tensor:
         """The values, ``(B, T)``."""
-        return full_precision(outputs)
+        return at_least_fp32(outputs)
 
 
 def _errors(outputs: Tensor, target: Tensor) -> Tensor:
-    return (full_precision(outputs) - target.reshape(outputs.shape)).reshape(len(target), -1)
+    return (at_least_fp32(outputs) - target.reshape(outputs.shape)).reshape(len(target), -1)

@@ -10,12 +10,12 @@ from torch.nn import functional as F
 
 from lightning_robust._checks import whole_number
 from lightning_robust._labels import predicted_labels, unwrap_logits
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.batch import Batch
 from lightning_robust.metrics._tally import nanmin
 from lightning_robust.tasks._base import (
     Columns,
     Task,
-    full_precision,
     keep_rows,
     share_wrong,
     worst_group,
@@ -85,7 +85,7 @@ class Segmentation(Task):
         return max(2, int(self._labels(target).max()) + 1)
 
     def losses(self, outputs: Tensor, target: Tensor) -> Tensor:
-        labels, logits = self._labels(target), _resized(full_precision(outputs), target)
+        labels, logits = self._labels(target), _resized(at_least_fp32(outputs), target)
         losses = F.cross_entropy(logits, labels, ignore_index=-1, reduction="none")
         return losses.sum((1, 2)) / (labels >= 0).sum((1, 2)).clamp(min=1)
 

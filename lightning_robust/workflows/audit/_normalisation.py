@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust._checks import number
+from lightning_robust._precision import at_least_fp32
 
 
 class Normalisation:
@@ -32,7 +33,7 @@ class Normalisation:
                 "value, or one per channel."
             )
         slack = max(1e-3, 2 * torch.finfo(images.dtype).eps)
-        mean, std = self._like(images := images.to(torch.promote_types(images.dtype, torch.float32)))
+        mean, std = self._like(images := at_least_fp32(images))
         pixels = images * std + mean
         low, high = (float(end) for end in pixels.aminmax())
         if low < -slack or high > 1 + slack:

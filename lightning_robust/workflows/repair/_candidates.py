@@ -47,7 +47,3 @@ class Candidate:
         parts = {fold: self.head(without | {fold})(features[folds == fold]) for fold in folds.unique().tolist()}
         logits = torch.cat(list(parts.values()))
         return logits[folds.argsort(stable=True).argsort()]
-
-    def forget(self) -> None:
-        """Let go of the fitted heads. They are fitted again if they are asked for."""
-        self._heads.clear()
