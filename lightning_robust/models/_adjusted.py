@@ -34,5 +34,6 @@ class AdjustedLogits(nn.Module):
         if isinstance(returned, tuple):
             return returned._replace(logits=adjusted)  # type: ignore[attr-defined]
         returned = copy.copy(returned)
-        (returned if isinstance(returned, Mapping) else vars(returned))["logits"] = adjusted
+        fields: Any = returned if isinstance(returned, Mapping) else vars(returned)
+        fields["logits"] = adjusted
         return returned

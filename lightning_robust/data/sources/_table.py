@@ -301,7 +301,7 @@ class Table(FeatureSource):
     def _is_complete(self, sheet: Sheet) -> np.ndarray:
         columns = self._input_columns() if self.text is not None and self.drop_incomplete else []
         filled = [[bool(text.strip(BLANKS)) for text in sheet.written(name)] for name in columns]
-        return np.array([super()._is_complete(sheet), *filled]).all(0)
+        return np.logical_and.reduce(np.array([super()._is_complete(sheet), *filled]))
 
     def _paths(self, sheet: Sheet, column: str) -> list[str]:
         own = [origin.path if origin.file_names else origin.path.parent for origin in sheet.origins]

@@ -21,7 +21,7 @@ from lightning_robust.config._fingerprint import fingerprint
 from lightning_robust.corruptions import RandomCorruption
 from lightning_robust.evaluation import LoaderView
 from lightning_robust.losses import BalancedSoftmaxLoss
-from lightning_robust.methods import ERM, AdversarialTraining, FairSAM, GroupDRO, RobustModule
+from lightning_robust.methods import ERM, AdversarialTraining, FairSAM, GroupDRO
 from lightning_robust.nuisance import AugmentationEstimator
 from lightning_robust.penalties import ConfusionSpectralPenalty, MatchingPenalty, Penalty
 from lightning_robust.protocols import source_backed
@@ -121,7 +121,7 @@ class FineTuning:
     def _has_every_class(self) -> bool:
         return bool(self.samples.target.bincount(minlength=self.samples.num_classes).all())
 
-    def _method(self) -> partial[RobustModule]:
+    def _method(self) -> partial[Any]:
         if self.attack is not None:
             return partial(AdversarialTraining, attack=self.attack)
         if self._has_groups and "unequal_degradation" in self.kinds:

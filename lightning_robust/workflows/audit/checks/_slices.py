@@ -84,7 +84,8 @@ class Slices(Check):
             limit = min(limit or _MOST_SAMPLES, _MOST_SAMPLES, _MOST_VALUES // width)
         tables = evaluator.run("Slices", probe, limit)
         if self.frozen is None:
-            samples, outcomes = probe.samples(tables[0].pop("samples")), _outcomes(tables[0])
+            tables[0] = own = dict(tables[0])
+            samples, outcomes = probe.samples(own.pop("samples")), _outcomes(own)
             held_out = held_out_part(outcomes, seed)
             slices, searched = search(select(samples, ~held_out), outcomes[~held_out], seed), int((~held_out).sum())
             tables = [{name: column[held_out] for name, column in table.items()} for table in tables]
