@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.evaluation._jackknife import Blocks, Replicates, Scale, extremes, with_difference
 from lightning_robust.evaluation._probes import score_outputs
 from lightning_robust.evaluation._proportions import Estimate
 from lightning_robust.evaluation._scores import Figure, Table, as_figure
 from lightning_robust.tasks import CausalLM, Multilabel, Preference, Regression, Segmentation
-from lightning_robust.tasks._base import Columns, Task, full_precision
+from lightning_robust.tasks._base import Columns, Task
 
 # Keeps the columns of a user's own task apart from the audit's, such as `weight`.
 _OWN = "own."
@@ -93,7 +94,7 @@ def score_samples(task: Task, outputs: Tensor, target: Tensor) -> Columns:
     if (card := built_in_scorecard(task)) is None:
         own = {_OWN + name: values for name, values in columns.items() if name != "is_nan"}
         return {**own, "loss": task.losses(outputs, target), "is_nan": columns["is_nan"]}
-    return columns | ({"error": full_precision(outputs) - target.reshape(outputs.shape)} if card.bias else {})
+    return columns | ({"error": at_least_fp32(outputs) - target.reshape(outputs.shape)} if card.bias else {})
 
 
 def own_scorecard(task: Task, clean: Table) -> Scorecard:
