@@ -15,6 +15,7 @@ from typing import Any
 
 import fsspec
 from filelock import FileLock, Timeout
+from torch import distributed
 
 #: How a picture from matplotlib begins.
 PLOT = rb"\x89PNG.*Matplotlib"
@@ -55,11 +56,15 @@ def check_output_folder(output_dir: str | Path, files: Mapping[str, bytes | None
 
 @contextmanager
 def locked_folder(output_dir: str | Path, name: str) -> Iterator[Path]:
-    """Make a local folder, and keep out other runs that ask for it under `name`. A killed run leaves no lock."""
+    """Make a local folder, and keep out other runs that ask for it under `name`. A killed run leaves no lock.
+
+    The ranks of one job run the same script, so they take turns instead.
+    """
     folder = _local_folder(output_dir)
     folder.mkdir(parents=True, exist_ok=True)
+    takes_turns = is_one_of_several_ranks()
     try:
-        held = FileLock(path := folder / f".{name}.lock").acquire(blocking=False)
+        held = FileLock(path := folder / f".{name}.lock").acquire(blocking=takes_turns)
     except Timeout:
         raise FileExistsError(
             f"Another run is writing to {folder}. Wait for it, or use another `output_dir`."
@@ -68,8 +73,14 @@ def locked_folder(output_dir: str | Path, name: str) -> Iterator[Path]:
         try:
             yield folder
         finally:
-            with suppress(OSError):
-                path.unlink()
+            # Another rank may be waiting on this very file.
+            if not takes_turns:
+                with suppress(OSError):
+                    path.unlink()
+
+
+def is_one_of_several_ranks() -> bool:
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
 def require_ours(
