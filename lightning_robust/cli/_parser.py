@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import yaml
 from jsonargparse import Namespace
-from jsonargparse.typing import register_type
+from jsonargparse.typing import Path_fr, register_type
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightning_robust.config._parse_errors import plain_cause
@@ -28,7 +28,11 @@ class Parser(LightningArgumentParser):
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
         """Configs stack, so an error in one must say which."""
         try:
-            config = super().parse_path(path, *args, **kwargs)
+            if (text := _misread_by_locale(Path(path))) is None:
+                config = super().parse_path(path, *args, **kwargs)
+            else:
+                with Path_fr(path).relative_path_context():
+                    config = self.parse_string(text, Path(path).name, *args, **kwargs)
         except UnicodeDecodeError:
             raise ValueError(f"The config {path} is not UTF-8 text. Save it as UTF-8.") from None
         except (ValueError, TypeError) as error:
@@ -49,3 +53,15 @@ class Parser(LightningArgumentParser):
     def settings(self, config: Namespace, key: str) -> Any:
         """The section `key` as plain values."""
         return yaml.safe_load(self.dump(config, skip_unset=False, skip_validation=True, format="yaml"))[key]
+
+
+def _misread_by_locale(path: Path) -> str | None:
+    """The text of a UTF-8 file that jsonargparse, which reads in the locale's encoding, would garble."""
+    if not path.is_file():
+        return None
+    content = path.read_bytes()
+    try:
+        text = content.decode("utf-8")
+    except UnicodeDecodeError:
+        return None
+    return None if text == content.decode(locale.getpreferredencoding(), "replace") else text

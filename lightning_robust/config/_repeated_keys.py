@@ -8,7 +8,9 @@ import yaml
 
 def warn_of_repeated_keys(path: str | Path) -> None:
     """Name each key that a valid YAML file gives twice in one section."""
-    pending, visited = [yaml.compose(Path(path).read_bytes(), yaml.SafeLoader)], set()
+    # A config that Lightning saved on Windows is in the locale's encoding.
+    text = Path(path).read_text(encoding="utf-8", errors="backslashreplace")
+    pending, visited = [yaml.compose(text, yaml.SafeLoader)], set()
     while pending:
         if (node := pending.pop()) in visited:  # An alias leads to a node again.
             continue
