@@ -8,7 +8,7 @@ from lightning_robust.batch import Batch
 from lightning_robust.evaluation.slices import Slice
 from lightning_robust.workflows.audit import AuditReport, Evaluator, judge
 from lightning_robust.workflows.audit._thresholds import Threshold
-from lightning_robust.workflows.audit.checks import BUILT_IN, Slices
+from lightning_robust.workflows.audit.checks import Slices
 from lightning_robust.workflows.repair._scoring import FIGURES
 
 CLEAN_CHECKS = ("classes", "confusions", "groups")
@@ -41,7 +41,11 @@ class Diagnosis:
         """What the test data must show: the objective, the constraints, and all that was found wrong."""
         metrics = {self.objective, *(own.metric for own in constraints)}
         found = {finding["section"] for finding in self.report.findings}
-        wanted = [own.name for own in BUILT_IN if own.name in (*CLEAN_CHECKS, *found) or metrics & set(own.headlines)]
+        wanted = [
+            own.name
+            for own in self.report.checks
+            if own.name in (*CLEAN_CHECKS, *found) or metrics & set(own.headlines)
+        ]
         return [*(name for name in wanted if name != Slices.name), *([Slices(self.slices)] if self.slices else [])]
 
     @property

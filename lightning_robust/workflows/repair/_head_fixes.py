@@ -36,7 +36,7 @@ class Problem:
     Attributes:
         original: The head as it is.
         folds: Of the validation rows.
-        by: Which cells are to count alike: ``class``, ``group``, ``cell``, or ``all`` for none.
+        by: Which cells are to count alike: ``class``, ``group``, ``cell``, ``label``, or ``all`` for none.
         class_counts: In the data that the network was trained on.
     """
 
@@ -51,7 +51,7 @@ class Problem:
     def cells(self, samples: Samples) -> Tensor:
         """Numbered without regard to which are occupied, so that both splits agree."""
         cells = {"class": samples.target, "group": samples.group, "cell": samples.cells, "slice": samples.cells}
-        return cells.get(self.by, torch.zeros_like(samples.target))
+        return cells.get(self.by, torch.zeros_like(samples.group))
 
     def val_rows(self, without: Folds) -> Tensor:
         kept = ~torch.isin(self.folds, torch.tensor(sorted(without), dtype=torch.long))
@@ -68,14 +68,14 @@ class Problem:
         return Basis(self.train.features[self.train_rows])
 
     @cached_property
-    def training(self) -> "_FitSet":
+    def training(self) -> "FitSet":
         assert self.train is not None
-        return _FitSet.of(self, self.train_basis, (self.train, self.train_rows))
+        return FitSet.of(self, self.train_basis, (self.train, self.train_rows))
 
-    def held_out(self, without: Folds, *, with_train: bool = False) -> "_FitSet":
+    def held_out(self, without: Folds, *, with_train: bool = False) -> "FitSet":
         rows = self.val_rows(without)
         parts = [(self.val, rows), *([(self.train, self.train_rows)] if with_train and self.train else [])]
-        return _FitSet.of(self, self._val_basis if self.train is None else self.train_basis, *parts)
+        return FitSet.of(self, self._val_basis if self.train is None else self.train_basis, *parts)
 
     @cached_property
     def _val_basis(self) -> Basis:
@@ -84,7 +84,7 @@ class Problem:
 
 
 @dataclass
-class _FitSet:
+class FitSet:
     """Rows to fit on, among them the corrupted copies where there are any."""
 
     basis: Basis
@@ -95,7 +95,7 @@ class _FitSet:
     shifts: Tensor
 
     @classmethod
-    def of(cls, problem: Problem, basis: Basis, *parts: tuple[Samples, Tensor]) -> "_FitSet":
+    def of(cls, problem: Problem, basis: Basis, *parts: tuple[Samples, Tensor]) -> "FitSet":
         features, target, cells, shifts = [], [], [], [torch.zeros(0, len(basis.mean))]
         for samples, rows in parts:
             features.append(samples.features[rows])
@@ -132,7 +132,7 @@ def prior_offsets(problem: Problem) -> Iterator[Candidate]:
 def balanced_head(problem: Problem) -> Iterator[Candidate]:
     """Refit the head on the training data, with every cell weighing the same."""
     for l2 in (3.0, *_L2_PATH, 0.0003):
-        yield _on_training("balanced_head", {"l2": l2}, partial(problem.training.fit, problem.training.weighted(), l2))
+        yield on_training("balanced_head", {"l2": l2}, partial(problem.training.fit, problem.training.weighted(), l2))
 
 
 def worst_case_head(problem: Problem) -> Iterator[Candidate]:
@@ -145,7 +145,7 @@ def worst_case_head(problem: Problem) -> Iterator[Candidate]:
 
     for l2, softness in product((0.3, 0.03, 0.001), (0.2, 0.03)):
         fit = partial(rows.fit, partial(loss, softness), l2)
-        yield _on_training("worst_case_head", {"l2": l2, "softness": softness}, fit)
+        yield on_training("worst_case_head", {"l2": l2, "softness": softness}, fit)
 
 
 def car_head(problem: Problem) -> Iterator[Candidate]:
@@ -155,7 +155,7 @@ def car_head(problem: Problem) -> Iterator[Candidate]:
     penalty = ConfusionSpectralPenalty(counts, weight=0.5, ema_decay=0.0).eval()
     for l2 in _L2_PATH:
         fit = partial(rows.fit, lambda logits: balanced(logits) + penalty(logits, rows.target), l2)
-        yield _on_training("car_head", {"l2": l2}, fit)
+        yield on_training("car_head", {"l2": l2}, fit)
 
 
 def held_out_head(problem: Problem) -> Iterator[Candidate]:
@@ -212,10 +212,8 @@ def equalising_offsets(problem: Problem, base: Candidate) -> Iterator[Candidate]
         offsets = fit_offsets(logits, val.target[rows], cells[rows], factor=factor(without), temperature=temperature)
         return base.head(without).shifted(offsets)
 
-    name = "equalising_offsets" if base.fix == NO_CHANGE else f"{base.fix} + equalising_offsets"
     for temperature in _TEMPERATURES:
-        settings = {**base.settings, "temperature": temperature}
-        yield Candidate(name, settings, base.reads | {"val"}, partial(fit, temperature))
+        yield on_top_of(base, "equalising_offsets", {"temperature": temperature}, partial(fit, temperature))
 
 
 def partway(problem: Problem, goal: Candidate) -> Iterator[Candidate]:
@@ -224,6 +222,8 @@ def partway(problem: Problem, goal: Candidate) -> Iterator[Candidate]:
 
     def fit(share: float, without: Folds) -> Head:
         head, original = goal.head(without), problem.original
+        if not problem.val.has_classes:
+            return original * (1 - share) + head * share
         same_size = float(original(features).std(1).mean() / head(features).std(1).mean().clamp(min=1e-12))
         return original * (1 - share) + head * (share * same_size)
 
@@ -231,7 +231,13 @@ def partway(problem: Problem, goal: Candidate) -> Iterator[Candidate]:
         yield Candidate(goal.fix, {**goal.settings, "share": share}, goal.reads, partial(fit, share))
 
 
-def _on_training(fix: str, settings: dict[str, Any], fit: Callable[[], Head]) -> Candidate:
+def on_top_of(base: Candidate, fix: str, settings: dict[str, Any], fit: Callable[[Folds], Head]) -> Candidate:
+    """`base`, followed by a fix that is fitted on validation data."""
+    name = fix if base.fix == NO_CHANGE else f"{base.fix} + {fix}"
+    return Candidate(name, {**base.settings, **settings}, base.reads | {"val"}, fit)
+
+
+def on_training(fix: str, settings: dict[str, Any], fit: Callable[[], Head]) -> Candidate:
     return Candidate(fix, settings, frozenset({"train"}), lambda _: fit())
 
 

@@ -92,7 +92,7 @@ def fit_head(
         total = loss(logits if anchor is None else logits + gain * unit * anchor[1]) + l2 / 2 * weight.square().sum()
         return total if shift_moment is None else total + (weight @ shift_moment * weight).sum()
 
-    _minimise(penalised, raw, bias, gain)
+    minimise(penalised, raw, bias, gain)
     weight = raw * step @ basis.directions.T
     head = Head(weight, bias * bias_step - weight @ basis.mean)
     return head if anchor is None else head + anchor[0] * (float(gain) * unit)
@@ -108,7 +108,7 @@ def calibration(logits: Tensor, target: Tensor) -> float:
         # Without the priors, separable samples would send the factor to infinity.
         return losses @ weights + (log_factor.square() + 0.1 * offsets.square().mean()) / len(target)
 
-    _minimise(loss, log_factor, offsets, iterations=12)
+    minimise(loss, log_factor, offsets, iterations=12)
     return unit * float(log_factor.exp())
 
 
@@ -126,7 +126,7 @@ def fit_offsets(logits: Tensor, target: Tensor, cells: Tensor, *, factor: float,
         errors = 1 - own * boost[target] / (odds @ boost).clamp(min=1e-30)
         return soft_maximum(cell_means(errors, cells), temperature) + _OFFSET_DECAY * moved.square().mean()
 
-    _minimise(loss, offsets)
+    minimise(loss, offsets)
     return step * offsets / factor
 
 
@@ -147,7 +147,7 @@ def soft_maximum(values: Tensor, temperature: float) -> Tensor:
     return temperature * (values / temperature).logsumexp(0)
 
 
-def _minimise(loss: Callable[[], Tensor], *parameters: Tensor, iterations: int = _ITERATIONS) -> None:
+def minimise(loss: Callable[[], Tensor], *parameters: Tensor, iterations: int = _ITERATIONS) -> None:
     optimizer = torch.optim.LBFGS(
         parameters, max_iter=iterations, history_size=10, tolerance_change=1e-5, line_search_fn="strong_wolfe"
     )

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lightning_robust._lightning import attached_trainer
 from lightning_robust._passes import evaluation_mode
+from lightning_robust.batch import Batch
 from lightning_robust.models._adjusted import AdjustedLogits
 from lightning_robust.models._head import find_layer, recording_inputs
 from lightning_robust.workflows._subject import Subject
@@ -67,12 +68,17 @@ class LastLayer:
             logits = self.subject(inputs)
         return logits.float().cpu(), seen[-1].reshape(len(logits), -1).float().cpu()
 
+    def targets(self, batch: Batch) -> Tensor:
+        """The batch's classes, or else its labels or values in the shape of the outputs, on the CPU."""
+        classes = self.subject.task.classes(batch.target)
+        return (batch.target.float().reshape(len(batch.target), -1) if classes is None else classes).cpu()
+
     def with_head(self, head: Head) -> nn.Module:
         """A copy of the model that predicts what `head` does."""
         module, weight, bias = copy_of(self.subject.module), head.weight, head.bias
         if head is self.original:
             return module
-        if self._outputs == 1:
+        if self._outputs < len(bias):
             # The one logit is the second class's lead over the first.
             weight, bias = weight[1:] - weight[:1], bias[1:] - bias[:1]
         if self._layer is None:
@@ -107,6 +113,7 @@ class LastLayer:
         head = Head(weight, torch.randn(len(weight), generator=generator))
         found, wanted = self.subject.like(self.with_head(head)).eval()(self._inputs).float().cpu(), head(features)
         tolerance = max(0.01, 16 * torch.finfo(self._layer.weight.dtype).eps)
-        # A final softmax or log-softmax changes no prediction.
-        pairs = (found.log_softmax(1), wanted.log_softmax(1)), (found, wanted.softmax(1))
+        # A final softmax or log-softmax changes no predicted class.
+        up_to_softmax = (found.log_softmax(1), wanted.log_softmax(1)), (found, wanted.softmax(1))
+        pairs = up_to_softmax if self.subject.task.has_classes else [(found, wanted)]
         return any(((one - other).nan_to_num().abs() <= tolerance).all() for one, other in pairs)

@@ -8,8 +8,8 @@ from matplotlib.ticker import MaxNLocator
 
 from lightning_robust.workflows.audit._page import page_environment
 from lightning_robust.workflows.audit._thresholds import Threshold
-from lightning_robust.workflows.audit._wording import difference_unit, unit_of, value_text
-from lightning_robust.workflows.repair._scoring import FIGURES
+from lightning_robust.workflows.audit._wording import value_text
+from lightning_robust.workflows.repair._scoring import FIGURES, points_after, unit_of
 from lightning_robust.workflows.repair._verdict import breakdowns
 
 _COMPARISONS = {">=": "at least", "<=": "at most", ">": "above", "<": "below"}
@@ -23,7 +23,7 @@ def render_page(
     If the repaired model `is_wrapped` in a new layer, its weights do not fit the user's own class.
     """
     environment = page_environment(__package__)
-    environment.filters.update(value_text=value_text, is_lower_better=_is_lower_better)
+    environment.filters.update(unit_of=unit_of, points_after=points_after, is_lower_better=_is_lower_better)
     titles = {row["name"]: row["title"] for row in figures["summary"]}
     return environment.get_template("repair.html").render(
         figures,
@@ -38,7 +38,7 @@ def render_page(
 
 
 def _is_lower_better(metric: str) -> bool:
-    return FIGURES[metric].sign < 0 if metric in FIGURES else "accuracy" not in metric
+    return FIGURES[metric].sign < 0 if metric in FIGURES else metric == "tdi"
 
 
 def _in_words(constraint: Threshold, titles: Mapping[str, str]) -> str:
@@ -49,8 +49,8 @@ def _in_words(constraint: Threshold, titles: Mapping[str, str]) -> str:
     if "difference" not in constraint.parts:
         limit = value_text(constraint.limit, unit) + "%" * (unit == "percent")
         return f"{title} must be {_COMPARISONS[constraint.comparison]} {limit}{''.join(ends)}"
-    is_floor, points = constraint.comparison.startswith(">"), " points" * (difference_unit(unit) == "signed")
-    size = value_text(abs(constraint.limit), unit) + points
+    is_floor = constraint.comparison.startswith(">")
+    size = value_text(abs(constraint.limit), unit) + points_after(constraint.metric)
     if not constraint.limit:
         demand = f"must not {'fall' if is_floor else 'rise'}"
     elif is_floor == (constraint.limit < 0):

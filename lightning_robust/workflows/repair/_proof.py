@@ -32,11 +32,11 @@ def measure_pair(
         for batch, positions in data.batches():
             before, features = layer.read(batch.inputs)
             after = repaired(batch.inputs).cpu() if head is None or not parts else head(features)
-            if head is not None and not parts and not _agree(after, head(features)):
+            if head is not None and not parts and not _agree(after, head(features), original.task.has_classes):
                 # The model is what users get, so it is what must be measured.
                 head = None
             after = before if head is layer.original else after
-            parts.append((after.float(), before, original.task.classes(batch.target).cpu(), batch.group))
+            parts.append((after.float(), before, layer.targets(batch), batch.group))
             bars.advance(bar, len(positions))
     bars.remove_task(bar)
     *logits, target, groups = (
@@ -45,5 +45,9 @@ def measure_pair(
     return evaluator.measure(checks, outputs=[Batch(own, target, groups) for own in logits])  # type: ignore[arg-type]
 
 
-def _agree(first: torch.Tensor, second: torch.Tensor) -> bool:
+def _agree(first: torch.Tensor, second: torch.Tensor, up_to_softmax: bool) -> bool:
+    if not up_to_softmax:
+        return torch.allclose(
+            first.float(), second, atol=1e-4 * float(second.nan_to_num().abs().mean()), equal_nan=True
+        )
     return torch.allclose(first.float().log_softmax(1), second.log_softmax(1), atol=1e-2, equal_nan=True)

@@ -35,20 +35,24 @@ class Reader:
     bars: Progress
 
     def clean(self) -> Samples:
-        data, task, labels = self.evaluator.data, self.layer.subject.task, []
+        data, labels = self.evaluator.data, []
 
         def batches() -> Iterator[tuple[Any, int]]:
             for batch, positions in self._batches("", None):
-                labels.append((task.classes(batch.target).cpu(), batch.group))
+                labels.append((self.layer.targets(batch), batch.group))
                 yield batch.inputs, len(positions)
 
         features = self._features("clean", batches())
-        target, groups = zip(*labels, strict=True)
-        target, group = data.note_labels(torch.cat(target), None if groups[0] is None else torch.cat(groups).cpu())
+        target, group = (None if own[0] is None else torch.cat(own).cpu() for own in zip(*labels, strict=True))
+        assert target is not None
+        task, none = self.layer.subject.task, torch.zeros(len(target), dtype=torch.long)
+        if not task.has_classes:
+            task.check_targets(self.layer.original(features), target)
+        classes, group = data.note_labels(target if task.has_classes else none, group)
         return Samples(
             features,
-            target,
-            torch.zeros_like(target) if group is None else group,
+            classes if task.has_classes else target,
+            none if group is None else group,
             torch.arange(len(target)) if data.units is None else data.units,
             len(self.layer.original.bias),
         )

@@ -67,7 +67,7 @@ class RepairResult:
                 )
             yield ""
             for row in figures["worse_off"][:3]:
-                change = row["accuracy"]["difference"]
+                change = row[row["measure"]]["difference"]
                 yield f"  Worse off: {row['name']}, {figure_text(change, 'signed')} ({interval_text(change, 'signed')})"
         for outcome in figures["constraints"]:
             detail = outcome["objection"] or f"is {outcome['value']:.4g}"

@@ -19,28 +19,29 @@ from lightning_robust._files import output_folder, show, write_json, write_text
 from lightning_robust._passes import seed_generators
 from lightning_robust.privacy._statement import repair_caveat
 from lightning_robust.protocols import is_private
+from lightning_robust.tasks import Task
 from lightning_robust.workflows._subject import Subject
 from lightning_robust.workflows.audit import judge
 from lightning_robust.workflows.audit._measure import progress_bars
+from lightning_robust.workflows.audit._scorecards import built_in_scorecard
 from lightning_robust.workflows.audit._settings import QUICK_CORRUPTIONS, choose_settings
+from lightning_robust.workflows.audit._task import choose_task, is_one_class, task_name
 from lightning_robust.workflows.audit._thresholds import read_thresholds
 from lightning_robust.workflows.audit._write import FILES as AUDIT_FILES
 from lightning_robust.workflows.audit._write import write_files
 from lightning_robust.workflows.audit.checks import Slices, choose_checks
-from lightning_robust.workflows.repair._head_fixes import HEAD_FIXES
 from lightning_robust.workflows.repair._last_layer import copy_of
 from lightning_robust.workflows.repair._own_fixes import Fix
 from lightning_robust.workflows.repair._page import render_page
 from lightning_robust.workflows.repair._proof import measure_pair
 from lightning_robust.workflows.repair._result import RepairResult
 from lightning_robust.workflows.repair._save import CHECKPOINT, CONFIG, WEIGHTS, save_config, save_model
-from lightning_robust.workflows.repair._scoring import FIGURES
 from lightning_robust.workflows.repair._selection import FINE_TUNE, Selection
 from lightning_robust.workflows.repair._splits import Splits
+from lightning_robust.workflows.repair._strategy import Strategy, strategy_for
 from lightning_robust.workflows.repair._verdict import decide, describe_attempt, summary_rows, worse_off
 
 FORMAT_VERSION = 1
-DEFAULT_CONSTRAINTS = ("balanced_accuracy.difference >= -0.02",)
 _FILES = dict.fromkeys(("repair.json", "repair.html", CHECKPOINT, WEIGHTS, CONFIG))
 _WORK = ".repair-work"
 
@@ -50,6 +51,7 @@ def repair(
     data: LightningDataModule | Mapping[str, DataLoader] | DataLoader,
     output_dir: str | Path = "runs/repair",
     *,
+    task: str | Task | None = None,
     objective: str = "auto",
     effort: Literal["head", "fine_tune"] = "head",
     constraints: str | Sequence[str] | None = None,
@@ -73,13 +75,15 @@ def repair(
     The model runs on the device that it is on, and is left as it was. The test data chooses nothing.
 
     Args:
-        model: Any nn.Module or LightningModule that returns logits.
+        model: Any nn.Module or LightningModule that returns logits, or for regression values.
         data: A DataModule, or loaders under ``train``, ``val`` and ``test``. Training data may be missing.
         output_dir: Where the page, the figures, the repaired model and its config go.
+        task: multiclass, binary, multilabel or regression. By default a method's own, else multiclass.
         objective: The figure to improve, such as ``worst_group_class_accuracy``. ``auto`` follows the findings.
         effort: ``head`` changes the last layer alone. ``fine_tune`` also tries training the whole network further.
         constraints: Conditions like the audit's thresholds, in which ``.difference`` is repaired minus original. By
-            default balanced accuracy may fall by 2 points.
+            default balanced accuracy may fall by 2 points; for multilabel, accuracy or macro F1 may; and for
+            regression the mean absolute error may grow by 5%.
         fixes: The fixes to try, by name or as your own `Fix` objects. ``auto`` stands for those that suit.
         head: The name of the network's last layer, if it is not found.
         fine_tune_steps: Batches of 64 to fine-tune for. By default two passes over the data, and at least 200.
@@ -96,13 +100,21 @@ def repair(
         seed: Decides the folds, the corruptions and the order of fine-tuning.
         verbose: Show progress bars and print the summary.
     """
-    one_of("objective", objective, ("auto", *FIGURES))
-    tried = _read_fixes(fixes, one_of("effort", effort, ("head", FINE_TUNE)))
+    chosen_task = choose_task(task, [model])
+    strategy = strategy_for(chosen_task)
+    one_of("objective", objective, ("auto", *strategy.scorer.objectives))
+    tried = _read_fixes(fixes, one_of("effort", effort, ("head", FINE_TUNE)), strategy)
+    if not is_one_class(chosen_task) and (FINE_TUNE in tried or corruptions or attack_budget is not None):
+        raise ValueError(
+            f"A {chosen_task.name} model is repaired in its last layer, on clean data. Leave out `effort`, "
+            "`corruptions` and `attack_budget`; `audit` writes configs that train afresh for those."
+        )
     steps = None if fine_tune_steps is None else whole_number("fine_tune_steps", fine_tune_steps)
     is_attacked = attack_budget is not None or "robust" in objective
     # Withstanding an attack always costs clean accuracy.
-    texts = (() if is_attacked else DEFAULT_CONSTRAINTS) if constraints is None else constraints
-    gates = read_thresholds(texts, choose_checks(["all", Slices()])[0], has_baseline=True)
+    texts = () if constraints is None and is_attacked else constraints
+    known = choose_checks(["all", Slices()], built_in_scorecard(chosen_task))[0]
+    given = None if texts is None else read_thresholds(texts, known, has_baseline=True)
     settings = {
         "corruptions": QUICK_CORRUPTIONS if corruptions is None else corruptions,
         "severity": severity,
@@ -124,13 +136,16 @@ def repair(
 
     with _reserved(output_dir) as folder, _leaving_no_trace(seed, device), progress_bars(verbose) as bars:
         splits = Splits(
-            working, data, {**settings, "class_names": class_names, "group_names": group_names, "verbose": bars}
+            working,
+            data,
+            {**settings, "task": task, "class_names": class_names, "group_names": group_names, "verbose": bars},
         )
         selection = Selection(
             model=working,
             splits=splits,
             objective=objective,
-            constraints=gates,
+            strategy=strategy,
+            constraints=given,
             fixes=tried,
             asked=asked,
             head=head,
@@ -139,6 +154,8 @@ def repair(
             bars=bars,
         ).best()
         search, diagnosis, layer = selection.search, selection.diagnosis, selection.layer
+        gates = selection.gates
+        texts = [own.text for own in gates] if texts is None else texts
         attempts, chosen = ([], None) if search is None else (search.attempts, search.chosen())
         is_changed = chosen is not None and chosen is not attempts[0]
         repaired = chosen.build() if chosen is not None else copy_of(working)
@@ -156,6 +173,7 @@ def repair(
         options |= {"fixes": [own for own in tried if isinstance(own, str)], "head": head, "fine_tune_steps": steps}
         options |= {"corruptions": corruptions, "severity": severity, "attack_budget": attack_budget}
         options |= {"max_samples": max_samples, "mean": mean, "std": std, "seed": seed}
+        options |= {} if task is None else {"task": task_name(chosen_task) or task}
         files["config"] = save_config(origin or {}, splits.datamodule, options, folder)
         figures = {
             "format_version": FORMAT_VERSION,
@@ -189,11 +207,11 @@ def repair(
     return result
 
 
-def _read_fixes(fixes: str | Fix | Sequence[str | Fix], effort: str) -> list[str | Fix]:
+def _read_fixes(fixes: str | Fix | Sequence[str | Fix], effort: str, strategy: Strategy) -> list[str | Fix]:
     listed = [fixes] if isinstance(fixes, str | Fix) else list(fixes)
     for fix in listed:
         if isinstance(fix, str):
-            one_of("fixes", fix, ("auto", "equalising_offsets", *HEAD_FIXES, FINE_TUNE))
+            one_of("fixes", fix, ("auto", *strategy.fix_names, FINE_TUNE))
         elif isinstance(fix, type) or not isinstance(fix, Fix):
             raise TypeError(f"`fixes` holds {fix!r:.80}. Pass names, or objects that have `fits_on` and `apply`.")
         else:

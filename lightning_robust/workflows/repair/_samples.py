@@ -26,6 +26,7 @@ class Samples:
     """Features ``(N, D)``, which may be mapped from disk, and what is known of each row.
 
     Attributes:
+        target: Classes ``(N,)``, or else labels or values ``(N, num_classes)``.
         group: All zeros if there are no groups.
         units: An id per person, numbered from 0. Without people, each row has its own.
         slices: Which rows belong to which weak slices, ``(N, S)``.
@@ -43,10 +44,14 @@ class Samples:
     def __len__(self) -> int:
         return len(self.target)
 
+    @property
+    def has_classes(self) -> bool:
+        return self.target.ndim == 1
+
     @cached_property
     def cells(self) -> Tensor:
-        """Each row's pair of group and class."""
-        return self.group * self.num_classes + self.target
+        """Each row's pair of group and class, or its group if it has no class."""
+        return self.group * self.num_classes + self.target if self.has_classes else self.group
 
     @cached_property
     def _is_finite(self) -> Tensor:

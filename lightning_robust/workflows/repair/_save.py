@@ -17,6 +17,7 @@ from lightning_robust.methods import ERM, RobustModule
 from lightning_robust.models._adjusted import AdjustedLogits
 from lightning_robust.protocols import source_backed
 from lightning_robust.workflows.audit._measure import Measurement
+from lightning_robust.workflows.audit._task import task_name
 from lightning_robust.workflows.repair._last_layer import copy_of
 
 CHECKPOINT, WEIGHTS, CONFIG = "repaired.ckpt", "repaired.pt", "repair.yaml"
@@ -49,9 +50,9 @@ def save_config(origin: Mapping[str, Any], datamodule: Any, options: Mapping[str
 def _as_method(model: nn.Module, measurement: Measurement) -> RobustModule:
     """The network under ERM, whose checkpoint every command opens once it is given the network's class."""
     names = measurement.population.class_names
-    task = "binary" if measurement.subjects[0].has_one_output else "multiclass"
+    task = "binary" if measurement.subjects[0].has_one_output else task_name(measurement.task) or measurement.task
     module = ERM(copy_of(model), task=task)
-    module.build({"class_names": names, "input_shape": measurement.inputs.shape})
+    module.build({"class_names": names, "input_shape": measurement.inputs.shape or None})
     module.record.adjusts_logits = model.adjustment.in_features if isinstance(model, AdjustedLogits) else 0
     if (data := source_backed(measurement.datamodule)) is not None:
         module.record.source_state, module.record.split = data.state_dict(), data.record_split(private=False)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_robust._labels import predicted_labels
+from lightning_robust.workflows.audit._wording import unit_of as audited_unit
 from lightning_robust.workflows.repair._samples import Samples
 
 _DRAWS = 64
@@ -15,7 +16,7 @@ _ROWS_PER_CHUNK = 8192
 # A sample within this share of the typical margin of the boundary counts as partly right.
 _BANDWIDTH = 0.1
 # So many average samples are added to each stratum, lest one of two samples decide the ranking.
-_PRIOR_SAMPLES = 3.0
+PRIOR_SAMPLES = 3.0
 
 
 def _mean(rates: Tensor) -> Tensor:
@@ -24,6 +25,14 @@ def _mean(rates: Tensor) -> Tensor:
 
 def _lowest(rates: Tensor) -> Tensor:
     return rates.amin(0)
+
+
+def _highest(rates: Tensor) -> Tensor:
+    return rates.amax(0)
+
+
+def _root_mean(rates: Tensor) -> Tensor:
+    return rates.mean(0).sqrt()
 
 
 def _lowest_tenth(rates: Tensor) -> Tensor:
@@ -45,10 +54,10 @@ class Figure(NamedTuple):
 
     @property
     def condition(self) -> str:
-        return "corrupted" if self.score == "drop" else self.score
+        return {"drop": "corrupted", "squared": "clean"}.get(self.score, self.score)
 
 
-FIGURES = {
+_OF_CLASSES = {
     "accuracy": Figure("clean", "all", _mean, "accuracy"),
     "balanced_accuracy": Figure("clean", "class", _mean, "the mean accuracy of the classes"),
     "worst_class_accuracy": Figure("clean", "class", _lowest, "accuracy on the worst class"),
@@ -56,11 +65,30 @@ FIGURES = {
     "worst_group_accuracy": Figure("clean", "group", _lowest, "accuracy on the worst group"),
     "worst_group_class_accuracy": Figure("clean", "cell", _lowest, "accuracy on the worst pair of group and class"),
     "worst_slice_accuracy": Figure("clean", "slice", _lowest, "accuracy on the worst slice"),
-    "corrupted_accuracy": Figure("corrupted", "all", _mean, "accuracy on corrupted images"),
+    "corrupted_accuracy": Figure("corrupted", "all", _mean, "accuracy on corrupted inputs"),
     "degradation_disparity": Figure("drop", "group", _spread, "the gap in what corruption costs the groups", -1),
     "robust_accuracy": Figure("attacked", "all", _mean, "accuracy under attack"),
     "balanced_robust_accuracy": Figure("attacked", "class", _mean, "the mean accuracy of the classes under attack"),
 }
+_ERRORS = {
+    "mae": Figure("clean", "all", _mean, "the mean absolute error", -1),
+    "rmse": Figure("squared", "all", _root_mean, "the root mean squared error", -1),
+    "worst_group_mae": Figure("clean", "group", _highest, "the worst group’s mean absolute error", -1),
+}
+FIGURES = {
+    **_OF_CLASSES,
+    **_ERRORS,
+    "macro_f1": Figure("clean", "label", _mean, "the labels’ mean detection score (F1)"),
+}
+
+
+def unit_of(metric: str) -> str:
+    return "number" if metric in _ERRORS else audited_unit(metric)
+
+
+def points_after(metric: str) -> str:
+    """What follows a change in `metric`."""
+    return " points" if unit_of(metric) in ("percent", "points") else ""
 
 
 @dataclass(frozen=True)
@@ -91,11 +119,16 @@ class Outcome:
     def where(self, rows: Tensor, other: "Outcome") -> "Outcome":
         """This outcome on `rows`, and `other` elsewhere."""
         pairs = (self.hits, other.hits), (self.smoothed, other.smoothed)
+        rows = rows.view(-1, *[1] * (self.hits["clean"].ndim - 1))
         return Outcome(*({name: own[name].where(rows, rest[name]) for name in own} for own, rest in pairs))
 
 
 class Scorer:
     """Gives a figure on the samples as they are, then on the same Bayesian bootstrap draws for every candidate."""
+
+    objectives: tuple[str, ...] = tuple(_OF_CLASSES)
+    #: The figures that show what a gain in the objective has cost.
+    costs = ("balanced_accuracy", "accuracy")
 
     def __init__(self, samples: Samples, seed: int) -> None:
         generator = torch.Generator().manual_seed(seed)
@@ -103,8 +136,11 @@ class Scorer:
         draws[:, 0] = 1
         self._samples, self._weights = samples, draws[samples.units]
 
+    def outcome(self, samples: Samples, logits: Callable[[Tensor, Tensor], Tensor]) -> Outcome:
+        return Outcome.of(samples, logits)
+
     def can_score(self, name: str) -> bool:
-        return name in FIGURES and (
+        return name in self.objectives and (
             FIGURES[name].condition in ("clean", *self._samples.shifted)
             and (FIGURES[name].strata != "slice" or self._samples.slices is not None)
         )
@@ -119,12 +155,16 @@ class Scorer:
         The mean of a minimum over the draws is lower where several strata are close to it, as it is on new data.
         """
         figure = FIGURES[name]
-        rates = self._rates(figure, outcome.smoothed, _PRIOR_SAMPLES)
+        rates = self._rates(figure, outcome.smoothed, PRIOR_SAMPLES)
         if figure.strata == "slice":
             # Moving the boundary lifts any slice that lies across it, and sinks other classes' samples like it.
-            cells = self._rates(FIGURES["worst_group_class_accuracy"], outcome.smoothed, _PRIOR_SAMPLES)
+            cells = self._rates(FIGURES["worst_group_class_accuracy"], outcome.smoothed, PRIOR_SAMPLES)
             rates = torch.cat([rates, cells])
         return figure.sign * figure.reduce(rates)[1:]
+
+    def unit(self, original: Outcome) -> float:
+        """The difference in merit that counts as 1, so that the same margins decide ties under every task."""
+        return 1.0
 
     def _rates(self, figure: Figure, scores: Mapping[str, Tensor], prior: float = 0.0) -> Tensor:
         values = scores["clean"] - scores["corrupted"] if figure.score == "drop" else scores[figure.score]
@@ -141,7 +181,7 @@ class Scorer:
         if by == "slice" and samples.slices is not None:
             return samples.slices.nonzero(as_tuple=True)
         strata = {"class": samples.target, "group": samples.group, "cell": samples.cells}
-        return torch.arange(len(samples)), strata.get(by, torch.zeros_like(samples.target))
+        return torch.arange(len(samples)), strata.get(by, torch.zeros_like(samples.group))
 
 
 def _margins(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

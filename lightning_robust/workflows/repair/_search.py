@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from lightning_robust.workflows.audit._thresholds import Threshold
 from lightning_robust.workflows.repair._candidates import Candidate
-from lightning_robust.workflows.repair._head_fixes import HEAD_FIXES, NO_CHANGE, Problem, equalising_offsets, partway
+from lightning_robust.workflows.repair._head_fixes import NO_CHANGE, Problem, partway
 from lightning_robust.workflows.repair._last_layer import LastLayer
-from lightning_robust.workflows.repair._scoring import FIGURES, Outcome, Scorer
+from lightning_robust.workflows.repair._scoring import FIGURES, Outcome
+from lightning_robust.workflows.repair._strategy import Strategy
 
 # A smaller change wins if it is within half a standard error of the best, and within this much.
 _TIE = 0.005
@@ -56,18 +57,20 @@ class Network:
 class Search:
     """Collects attempts, the first of which is no change."""
 
-    def __init__(self, original: Network, objective: str, constraints: Sequence[Threshold], bars: Progress) -> None:
-        self.objective, self._bars = objective, bars
-        self._scorer = Scorer(original.problem.val, original.problem.seed)
-        self.constraints = [own for own in constraints if self._scorer.can_score(own.metric)]
+    def __init__(
+        self, original: Network, objective: str, constraints: Sequence[Threshold], strategy: Strategy, bars: Progress
+    ) -> None:
+        self.objective, self._strategy, self._bars = objective, strategy, bars
+        self.scorer = strategy.scorer(original.problem.val, original.problem.seed)
+        self.constraints = [own for own in constraints if self.scorer.can_score(own.metric)]
         self.attempts: list[Attempt] = []
         self._baseline = self._outcome(original, original.made_by)
         self.add(original, original.made_by)
 
     def add(self, network: Network, candidate: Candidate, outcome: Outcome | None = None) -> Attempt:
         """Score `candidate`, unless its `outcome` is known."""
-        outcome, scorer, base = outcome or self._outcome(network, candidate), self._scorer, network.made_by
-        shown = dict.fromkeys((self.objective, "balanced_accuracy", "accuracy", *(c.metric for c in self.constraints)))
+        outcome, scorer, base = outcome or self._outcome(network, candidate), self.scorer, network.made_by
+        shown = dict.fromkeys((self.objective, *scorer.costs, *(c.metric for c in self.constraints)))
         figures = {name: scorer.figure(name, outcome) for name in shown}
         is_on_top = base.fix != NO_CHANGE and not candidate.fix.startswith(base.fix)
         attempt = Attempt(
@@ -76,7 +79,7 @@ class Search:
             base.reads | candidate.reads,
             network.layer,
             candidate,
-            scorer.merit(self.objective, outcome),
+            scorer.merit(self.objective, outcome) / scorer.unit(self._baseline),
             {name: float(values[0]) for name, values in figures.items()},
             [own for own in self.constraints if not self._is_safe(own, figures[own.metric])],
         )
@@ -85,15 +88,15 @@ class Search:
 
     def add_head_fixes(self, network: Network, names: Collection[str]) -> None:
         """Try the named fixes, then offsets on top of the best of them, then any half-way points that are needed."""
-        problem, start = network.problem, len(self.attempts)
-        self._add_all(network, (own for name, fix in HEAD_FIXES.items() if name in names for own in fix(problem)))
-        if "equalising_offsets" in names:
+        problem, start, offsets = network.problem, len(self.attempts), self._strategy.offsets
+        self._add_all(network, (own for fix in self._strategy.fixes if fix.__name__ in names for own in fix(problem)))
+        if offsets.__name__ in names:
             refits = [own for own in self.attempts[start:] if own.candidate.fix != "prior_offsets"]
             kinds = [
                 [own for own in refits if ("val" in own.candidate.reads) is held_out] for held_out in (False, True)
             ]
             bases = [network.made_by, *(_best(kind).candidate for kind in kinds if kind)]
-            self._add_all(network, (own for base in bases for own in equalising_offsets(problem, base)))
+            self._add_all(network, (own for base in bases for own in offsets(problem, base)))
         if (attempts := self.attempts[start:]) and network.made_by.fix == NO_CHANGE:
             # The fix that goes furthest need not be the one that gets part of the way at least cost.
             families = dict.fromkeys(own.fix for own in attempts)
@@ -128,12 +131,14 @@ class Search:
 
     def _outcome(self, network: Network, candidate: Candidate) -> Outcome:
         folds = network.problem.folds
-        return Outcome.of(network.problem.val, lambda features, rows: candidate.out_of_fold(features, folds[rows]))
+        return self.scorer.outcome(
+            network.problem.val, lambda features, rows: candidate.out_of_fold(features, folds[rows])
+        )
 
     def _is_safe(self, constraint: Threshold, values: Tensor) -> bool:
         """Whether it holds with a standard error to spare, since the test data will differ by about that much."""
         if "difference" in constraint.parts:
-            values = values - self._scorer.figure(constraint.metric, self._baseline)
+            values = values - self.scorer.figure(constraint.metric, self._baseline)
         value, error = float(values[0]), float(values[1:].std())
         value += _INTERVAL * error * (("high" in constraint.parts) - ("low" in constraint.parts))
         return constraint.holds(value - error) and constraint.holds(value + error)
@@ -157,6 +162,7 @@ def suitable_fixes(
         "error_weighted_head": (can_cross_fit, is_clean and not has_groups),
         "matched_head": (not is_clean and (on_train or can_cross_fit), True),
         "equalising_offsets": (can_cross_fit, is_clean),
+        "label_thresholds": (can_cross_fit, True),
     }
     allowed = [name for name, (is_allowed, _) in allowed_and_suited.items() if is_allowed]
     return allowed, {name for name, (_, is_suited) in allowed_and_suited.items() if is_suited}

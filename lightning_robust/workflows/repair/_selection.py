@@ -12,19 +12,21 @@ from torch import nn
 from lightning_robust.attacks import PGD
 from lightning_robust.batch import Batch
 from lightning_robust.protocols import is_private
-from lightning_robust.workflows.audit import Evaluator
+from lightning_robust.tasks import Multilabel
+from lightning_robust.workflows.audit import Evaluator, judge
 from lightning_robust.workflows.audit._thresholds import Threshold
 from lightning_robust.workflows.repair._candidates import Candidate
-from lightning_robust.workflows.repair._diagnosis import Diagnosis, diagnose
+from lightning_robust.workflows.repair._diagnosis import CLEAN_CHECKS, Diagnosis, diagnose
 from lightning_robust.workflows.repair._fine_tune import FineTuning
 from lightning_robust.workflows.repair._head_fixes import NO_CHANGE, Problem
 from lightning_robust.workflows.repair._last_layer import LastLayer
 from lightning_robust.workflows.repair._own_fixes import Fix, apply_fix
 from lightning_robust.workflows.repair._reading import Reader
 from lightning_robust.workflows.repair._samples import FOLDS, Samples, assign_folds
-from lightning_robust.workflows.repair._scoring import FIGURES, Outcome
+from lightning_robust.workflows.repair._scoring import FIGURES
 from lightning_robust.workflows.repair._search import Network, Search, suitable_fixes
 from lightning_robust.workflows.repair._splits import Splits
+from lightning_robust.workflows.repair._strategy import Strategy
 
 FINE_TUNE = "fine_tune"
 _FEW_SAMPLES = 30
@@ -37,6 +39,7 @@ class Selection:
     """Diagnoses `model` on validation data, and tries fixes there. The arguments are those of `repair`.
 
     Attributes:
+        constraints: None stands for the task's default.
         fixes: Names and objects. ``auto`` stands for the head fixes that suit the objective.
         asked: The conditions that the user gave settings for.
         folder: For features and checkpoints that a resumed run can use.
@@ -45,8 +48,9 @@ class Selection:
 
     model: nn.Module
     splits: Splits
+    strategy: Strategy
     objective: str
-    constraints: Sequence[Threshold]
+    constraints: Sequence[Threshold] | None
     fixes: Sequence[str | Fix]
     asked: Sequence[str]
     head: str | None
@@ -67,13 +71,24 @@ class Selection:
     def diagnosis(self) -> Diagnosis:
         val, layer = self._clean_validation, self.layer
         logits = layer.original(val.features)
-        if layer.subject.has_one_output and ((logits >= 0) & (logits <= 1)).all():
+        are_logits = layer.subject.has_one_output or isinstance(layer.subject.task, Multilabel)
+        if are_logits and ((logits >= 0) & (logits <= 1)).all():
             # It looks like a probability, which the audit's own pass refuses.
             self.validation.measure([])
         outputs = Batch(logits, val.target, self.validation.data.labels[1])
+        if (choose := self.strategy.choose_objective) is not None:
+            report = judge(self.validation.measure(CLEAN_CHECKS, outputs=[outputs]))
+            return Diagnosis(choose(report) if self.objective == "auto" else self.objective, report)
         can_train = FINE_TUNE in self.fixes and self._may_read_training
-        also = {FIGURES[own.metric].condition for own in self.constraints if own.metric in FIGURES}
+        also = self._constrained_conditions
         return diagnose(self.validation, outputs, self.objective, asked=self.asked, also=also, can_train=can_train)
+
+    @cached_property
+    def gates(self) -> Sequence[Threshold]:
+        """The constraints that apply."""
+        if self.constraints is not None:
+            return self.constraints
+        return [self.strategy.default_constraint(self.diagnosis.objective, self.diagnosis.report)]
 
     def best(self) -> "Selection":
         """This selection, or that for a rival objective if it gains as much."""
@@ -91,15 +106,20 @@ class Selection:
             return None
         self._require_measurable(objective)
         original = self._network(self.layer, "original")
-        search = Search(original, objective, self.constraints, self.bars)
+        search = Search(original, objective, self.gates, self.strategy, self.bars)
         search.add_head_fixes(original, self._head_fixes(original.problem))
         if FINE_TUNE in self.fixes and self._may_read_training:
             self._fine_tune(search)
         for index, fix in enumerate(own for own in self.fixes if not isinstance(own, str)):
             self._try_own(search, fix, f"own-{index}")
-        if unchecked := sorted({own.metric for own in self.constraints if own not in search.constraints} - {"epsilon"}):
+        if unchecked := sorted({own.metric for own in self.gates if own not in search.constraints} - {"epsilon"}):
             self.notes.append(f"{', '.join(unchecked)} played no part in the choice, and is checked on test data.")
         return search
+
+    @property
+    def _constrained_conditions(self) -> set[str]:
+        scored = self.strategy.scorer.objectives
+        return {FIGURES[own.metric].condition for own in self.constraints or () if own.metric in scored}
 
     @property
     def _may_read_training(self) -> bool:
@@ -135,6 +155,8 @@ class Selection:
     def _can_cross_fit(self) -> bool:
         """Whether every class is in at least three folds, so that a fit without any two of them still sees it."""
         val = self._clean_validation
+        if not val.has_classes:
+            return len(self._folds.unique()) >= 3
         occupied = torch.zeros(val.num_classes, FOLDS).index_put_((val.target, self._folds), torch.ones(()))
         return bool(occupied.sum(1).min() >= 3)
 
@@ -160,15 +182,14 @@ class Selection:
         if made_by is not None:
             # Slices stay where the original's features put them.
             val = val.with_features(reader.clean().features)
-        needed = {FIGURES[own.metric].condition for own in self.constraints if own.metric in FIGURES}
-        for condition in sorted({self._condition, *needed} - {"clean"}):
+        for condition in sorted({self._condition, *self._constrained_conditions} - {"clean"}):
             if self.diagnosis.has_measured(condition):
                 is_attack, steps = condition == "attacked", self.validation.settings.attack_steps
                 val = reader.with_attacked(val, self._attack(steps)) if is_attack else reader.with_corrupted(val)
         figure, counts = FIGURES[self.diagnosis.objective or "accuracy"], self.validation.population.class_counts
         reads_training = made_by is None and self._may_read_training and self._refits_on_training
         train = self._training_samples if reads_training else None
-        if made_by is not None or is_private(self.model):
+        if made_by is not None or is_private(self.model) or not val.has_classes:
             counts = None
         elif counts is None and train is not None:
             counts = train.target.bincount(minlength=train.num_classes)  # type: ignore[assignment]
@@ -180,7 +201,7 @@ class Selection:
 
     @property
     def _refits_on_training(self) -> bool:
-        without_training = {"equalising_offsets", "error_weighted_head", FINE_TUNE}
+        without_training = {self.strategy.offsets.__name__, "error_weighted_head", FINE_TUNE}
         named = {fix for fix in self.fixes if isinstance(fix, str)}
         return self._condition != "attacked" and bool(named - without_training)
 
@@ -188,6 +209,7 @@ class Selection:
         assert self.diagnosis.objective is not None
         has_groups = bool(self.validation.population.group_names)
         possible, suited = suitable_fixes(self.diagnosis.objective, problem, has_groups, self._can_cross_fit)
+        possible = [fix for fix in possible if fix in self.strategy.fix_names]
         named = [fix for fix in self.fixes if isinstance(fix, str) and fix not in ("auto", FINE_TUNE)]
         if problem.val.features is self._clean_validation.features and (lost := set(named) - set(possible)):
             self.notes.append(f"{', '.join(sorted(lost))} could not be tried with this data and objective.")
@@ -223,7 +245,8 @@ class Selection:
         if fix.fits_on == "val":
             for fold in self._folds.unique().tolist():
                 network = fitted(self.validation, (self._folds != fold).nonzero()[:, 0])
-                own = Outcome.of(network.problem.val, lambda features, _, head=network.layer.original: head(features))  # type: ignore[misc]
+                val, head = network.problem.val, network.layer.original
+                own = search.scorer.outcome(val, lambda features, _, head=head: head(features))  # type: ignore[misc]
                 outcome = own if outcome is None else own.where(self._folds == fold, outcome)
         network = fitted(self.validation if fix.fits_on == "val" else self._training)
         search.add(network, network.made_by, outcome)
@@ -243,8 +266,9 @@ class Selection:
                 "validation data. Hold out more: at least five of every class, and better fifty."
             )
         elif sizes.min() < _FEW_SAMPLES:
+            smallest = "class or pair of group and class" if val.has_classes else "group"
             notes.append(
-                f"The smallest class or pair of group and class has {int(sizes.min())} validation samples, so small "
+                f"The smallest {smallest} has {int(sizes.min())} validation samples, so small "
                 "weaknesses can be missed and close candidates cannot be told apart. More validation data would help."
             )
         if FINE_TUNE not in self.fixes and self.diagnosis.kinds & {"attack", "tail_attack"}:
@@ -257,6 +281,6 @@ class Selection:
             notes.append("There is no training data, so only fixes that need none were tried.")
         if not self.layer.is_found:
             notes.append(
-                "The logits do not come straight from one nn.Linear layer, so the head fixes could only remap them, "
+                "The outputs do not come straight from one nn.Linear layer, so the head fixes could only remap them, "
                 "in a layer on top. If there is such a layer, name it with `head=`."
             )

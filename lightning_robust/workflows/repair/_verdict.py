@@ -5,14 +5,15 @@ from typing import Any
 
 from lightning_robust.workflows.audit import AuditReport
 from lightning_robust.workflows.audit._thresholds import headlines_of
-from lightning_robust.workflows.audit._wording import figure_text, interval_text, quoted, unit_of
-from lightning_robust.workflows.repair._scoring import FIGURES
+from lightning_robust.workflows.audit._wording import figure_text, interval_text, quoted
+from lightning_robust.workflows.repair._scoring import FIGURES, points_after, unit_of
 from lightning_robust.workflows.repair._search import Attempt
 
 _WORDS = {
     "no_change": "no change",
     "prior_offsets": "offsets that undo the class imbalance",
     "equalising_offsets": "offsets that even out the errors",
+    "label_thresholds": "a threshold of its own for each label",
     "balanced_head": "the last layer refitted with balanced weights",
     "worst_case_head": "the last layer refitted for the worst case",
     "car_head": "the last layer refitted with a penalty on confusions",
@@ -21,12 +22,24 @@ _WORDS = {
     "matched_head": "the last layer refitted to ignore the corruption",
     "fine_tune": "fine-tuning",
 }
-_TABLES = (
-    ("classes", "rows", "class", "classes", "class {name}"),
-    ("groups", "rows", "group", "groups", "group {name}"),
-    ("groups", "by_class", "pair of group and class", "pairs", "class {class} in group {group}"),
-    ("slices", "rows", "weak slice", "slices", "slice {name}"),
-)
+# By task: the audit's section and its list, the figure, what a row is in the singular and the plural, and its name.
+_TABLES = {
+    "multiclass": (
+        ("classes", "rows", "accuracy", "class", "classes", "class {name}"),
+        ("groups", "rows", "accuracy", "group", "groups", "group {name}"),
+        ("groups", "by_class", "accuracy", "pair of group and class", "pairs", "class {class} in group {group}"),
+        ("slices", "rows", "accuracy", "weak slice", "slices", "slice {name}"),
+    ),
+    "multilabel": (
+        ("classes", "rows", "f1", "label", "labels", "F1 of label {name}"),
+        ("groups", "rows", "accuracy", "group", "groups", "group {name}"),
+        ("groups", "by_class", "accuracy", "pair of group and label", "pairs", "samples {class} in group {group}"),
+    ),
+    "regression": (
+        ("classes", "rows", "mae", "target", "targets", "target {name}"),
+        ("groups", "rows", "mae", "group", "groups", "group {name}"),
+    ),
+}
 
 
 def describe_attempt(attempt: Attempt, *, chosen: bool) -> dict[str, Any]:
@@ -60,7 +73,8 @@ def decide(
     moved = (
         f"{words[0].upper()}{words[1:]} went from {figure_text(figure['baseline'], unit)} to "
         f"{figure_text(figure, unit)} on test data, "
-        f"a change of {figure_text(change, 'signed')} points (95% interval {interval_text(change, 'signed')})."
+        f"a change of {figure_text(change, 'signed')}{points_after(objective)} "
+        f"(95% interval {interval_text(change, 'signed')})."
     )
     broken = [own["condition"] for own in after.figures["thresholds"] if not own["passed"]]
     reasons = [
@@ -86,23 +100,32 @@ def summary_rows(after: AuditReport, objective: str | None) -> list[dict[str, An
 
 
 def worse_off(after: AuditReport) -> list[dict[str, Any]]:
-    """The classes, groups and pairs of the two whose accuracy fell, the largest fall first."""
-    rows = [row for part in breakdowns(after.figures) for row in part["rows"]]
-    rows = [{"name": row["name"], "accuracy": row["accuracy"]} for row in rows]
-    rows = [row for row in rows if row["accuracy"]["difference"]["value"] < 0]
-    rows = [{**row, "is_clear": row["accuracy"]["difference"]["high"] < 0} for row in rows]
-    return sorted(rows, key=lambda row: (not row["is_clear"], row["accuracy"]["difference"]["value"]))
+    """The classes, groups and pairs that lost, the largest loss first. ``measure`` names each one's figure."""
+    losses = []
+    for row in (row for part in breakdowns(after.figures) for row in part["rows"]):
+        measure = row["measure"]
+        value, *ends = (_sign(measure) * row[measure]["difference"][end] for end in ("value", "low", "high"))
+        if value < 0:
+            is_clear = all(end < 0 for end in ends)
+            own = {"name": row["name"], "measure": measure, measure: row[measure], "is_clear": is_clear}
+            losses.append((not is_clear, value, own))
+    return [own for *_, own in sorted(losses, key=lambda loss: loss[:2])]
 
 
 def breakdowns(after: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The paired audit's tables. Each has the ``rows`` with test samples, the original's worst first."""
-    parts = []
-    for section, key, singular, plural, name in _TABLES:
-        rows = [{**row, "name": name.format_map(_quoted_names(row))} for row in after.get(section, {}).get(key, ())]
-        rows = [row for row in rows if row["accuracy"]["count"]]
-        rows.sort(key=lambda row: row["accuracy"]["baseline"]["value"])
-        parts.append({"singular": singular, "plural": plural, "rows": rows})
-    return [part for part in parts if part["rows"]]
+    parts, tables = [], _TABLES.get(after["data"].get("task"), _TABLES["multiclass"])
+    for section, key, measure, singular, plural, name in tables:
+        rows = [row for row in after.get(section, {}).get(key, ()) if row[measure]["count"]]
+        rows = [{**row, "name": name.format_map(_quoted_names(row)), "measure": measure} for row in rows]
+        rows.sort(key=lambda row: _sign(row["measure"]) * row[row["measure"]]["baseline"]["value"])
+        parts.append({"singular": singular, "plural": plural, "measure": measure, "rows": rows})
+    # One target's error is the summary's.
+    return [part for part in parts if len(part["rows"]) > (part["plural"] == "targets")]
+
+
+def _sign(measure: str) -> int:
+    return FIGURES[measure].sign if measure in FIGURES else 1
 
 
 def _quoted_names(row: Mapping[str, Any]) -> dict[str, str]:
