@@ -203,7 +203,7 @@ class Named(nn.Sequential):
 @pytest.mark.parametrize("effort", ["head", pytest.param("fine_tune", marks=pytest.mark.slow)])
 def test_inputs_that_are_a_mapping(effort):
     def named(loader):
-        rows = [{"left": x[:1], "right": x[1:], "labels": y, "group": g} for x, y, g in loader.dataset]
+        rows = [({"left": x[:1], "right": x[1:]}, y, g) for x, y, g in loader.dataset]
         return DataLoader(rows, 128)
 
     options = {"effort": effort, "fine_tune_steps": 5}
