@@ -4,7 +4,7 @@ import logging
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -29,6 +29,21 @@ from lightning_robust.tasks import Task
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
 _MOST_UNNAMED_GROUPS = 10_000
+
+
+class CorruptionOptions(TypedDict, total=False):
+    """The keywords of `CorruptionEvaluation`, for editors to offer in `CorruptedDataModule`."""
+
+    group_severities: dict[str, int] | list[int] | None
+    preset: Preset
+    seed: int
+    metric: BaseMetric
+    reference: Literal["test", "train"]
+    baseline_errors: dict[str, float] | None
+    during_fit: bool
+    resamples: int
+    write_table: bool
+    name: str | None
 
 
 class CorruptionEvaluation(EvaluationCallback):

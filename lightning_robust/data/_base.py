@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust._distributed import rank, world_size
 from lightning_robust._passes import forked_rng
+from lightning_robust._signatures import show_shared_arguments
 from lightning_robust._splits import TEST, VAL
 from lightning_robust.data._augmentation import MIXINGS, CropAndFlip, EachSample, MixingCollate
 from lightning_robust.data._division import Division, Draw, Samples
@@ -36,6 +37,29 @@ Transforms = list[nn.Module | Callable[[Tensor], Tensor]] | nn.Module | Callable
 
 # Format 1 has no split.
 _FORMAT_VERSION = 2
+
+
+class DataOptions(TypedDict, total=False):
+    """The keywords of `SourceDataModule`, for editors to offer in its subclasses."""
+
+    batch_size: int
+    eval_batch_size: int | None
+    val_fraction: float
+    test_fraction: float
+    seed: int
+    keep_overlap: bool
+    augmentation: bool | Transforms | None
+    eval_transform: Transforms | None
+    mixing: Literal["mixup", "cutmix", "both"] | None
+    mixing_alpha: float
+    sampling: Literal["shuffle", "class_balanced", "group_balanced", "group_class_balanced"]
+    test_source: Source | None
+    test_names: dict[str, str | None] | None
+    predict_path: str | Path | None
+    skip_damaged: bool
+    num_workers: int
+    persistent_workers: bool
+    pin_memory: bool | None
 
 
 class SourceDataModule(LightningDataModule):
@@ -85,6 +109,10 @@ class SourceDataModule(LightningDataModule):
     group_counts: Tensor | None
     group_class_counts: Tensor | None
     group_attributes: dict[str, list[str]] | None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        show_shared_arguments(cls)
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_robust._checks import one_of
 from lightning_robust._lightning import checkpoint_being_restored, loader_source, restore_nested_hyperparameters
+from lightning_robust._signatures import passes_arguments_to
 from lightning_robust.batch import split_batch
 from lightning_robust.callbacks._attached import attach, detach
-from lightning_robust.callbacks._corruption import CorruptionEvaluation
+from lightning_robust.callbacks._corruption import CorruptionEvaluation, CorruptionOptions
 from lightning_robust.corruptions._corrupt import check_shape
 from lightning_robust.corruptions._suite import DEFAULT_CORRUPTIONS, Suite
 from lightning_robust.data._demographic import DemographicDataModule
@@ -36,6 +37,7 @@ _FORWARDED_HOOKS = (
 )
 
 
+@passes_arguments_to(CorruptionEvaluation)
 class CorruptedDataModule(LightningDataModule):
     """Trains on the clean data of `datamodule`, and validates and tests on clean and on corrupted images.
 
@@ -60,7 +62,7 @@ class CorruptedDataModule(LightningDataModule):
         severities: int | Sequence[int] | None = None,
         *,
         released: str | Path | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[CorruptionOptions],
     ) -> None:
         super().__init__()
         datamodule = DemographicDataModule() if datamodule is None else datamodule

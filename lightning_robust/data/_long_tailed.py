@@ -2,12 +2,12 @@
 
 import math
 import warnings
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import torch
 
 from lightning_robust._checks import number, one_of, whole_number
-from lightning_robust.data._base import SourceDataModule
+from lightning_robust.data._base import DataOptions, SourceDataModule
 from lightning_robust.data._hold_out import random_ranks
 from lightning_robust.data.sources import Source, Split
 
@@ -38,7 +38,7 @@ class LongTailedDataModule(SourceDataModule):
         class_order: int | list[int | str] | None = None,
         rare_class: int | str | None = None,
         max_per_class: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[DataOptions],
     ) -> None:
         super().__init__(source, **kwargs)
         if imbalance_ratio is not None and imbalance_ratio != "auto":

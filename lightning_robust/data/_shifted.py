@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from lightning_robust._checks import whole_number
 from lightning_robust._passes import forked_rng
-from lightning_robust.data._base import SourceDataModule
+from lightning_robust.data._base import DataOptions, SourceDataModule
 from lightning_robust.data._division import Samples
 from lightning_robust.data._local_files import local_path
 from lightning_robust.data._transfer import transfer_split
@@ -53,7 +53,7 @@ class ShiftedDataModule(SourceDataModule):
         labelled: bool = True,
         shifted_samples: int | None = None,
         train_on_shifted: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[DataOptions],
     ) -> None:
         super().__init__(source, **kwargs)
         given = sum(option is not None for option in (shift, shifted_source, shifted_path))

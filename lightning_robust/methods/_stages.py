@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Unpack
 
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from lightning_robust._checks import number
 from lightning_robust._distributed import world_size
 from lightning_robust._passes import evaluation_mode
 from lightning_robust.batch import Batch
-from lightning_robust.methods.base import RobustModule
+from lightning_robust.methods.base import MethodOptions, RobustModule
 from lightning_robust.models._head import find_heads
 from lightning_robust.tasks import Multiclass
 
@@ -28,6 +28,13 @@ def training_length(trainer: Trainer) -> int:
             "needs to know the length. Set `max_steps`, or `max_epochs` with a dataloader that has a length."
         )
     return int(steps)
+
+
+class HeadOptions(MethodOptions, total=False):
+    """The keywords of `HeadRetraining`, for editors to offer in its subclasses."""
+
+    head_fraction: float
+    head_learning_rate: float | None
 
 
 class HeadRetraining(RobustModule):
@@ -55,7 +62,7 @@ class HeadRetraining(RobustModule):
         *,
         head_fraction: float = 0.1,
         head_learning_rate: float | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         self.head_fraction = number("head_fraction", head_fraction, at_least=0, at_most=1)

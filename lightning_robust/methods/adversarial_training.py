@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Unpack
 
 import torch
 from lightning.pytorch import Callback
@@ -18,7 +18,7 @@ from lightning_robust.batch import Batch
 from lightning_robust.callbacks._attack import AttackEvaluation
 from lightning_robust.callbacks._evaluation import log_figures
 from lightning_robust.losses import BalancedSoftmaxLoss
-from lightning_robust.methods.base import RobustModule
+from lightning_robust.methods.base import MethodOptions, RobustModule
 from lightning_robust.metrics._geometry import smallest_class_angle
 from lightning_robust.penalties._simplex import class_vectors
 from lightning_robust.sharpness import PerturbedNetwork, weight_gradients
@@ -27,6 +27,13 @@ from lightning_robust.tasks._names import as_task
 from lightning_robust.tasks._network import TOKEN_METHODS, TaskNetwork, continuous_part, with_continuous_part
 
 _EVALUATION_STEPS = 20
+
+
+class AdversarialOptions(MethodOptions, total=False):
+    """The keywords of `AdversarialTraining`, for editors to offer in its subclasses."""
+
+    attack: PGD | None
+    weight_perturbation: float
 
 
 class AdversarialTraining(RobustModule):
@@ -49,7 +56,7 @@ class AdversarialTraining(RobustModule):
         *,
         attack: PGD | None = None,
         weight_perturbation: float = 0.0,
-        **kwargs: Any,
+        **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         if attack is not None and not isinstance(attack, PGD):

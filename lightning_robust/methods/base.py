@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import torch
 from lightning.pytorch import Callback
@@ -18,6 +18,7 @@ from lightning_robust._checks import number, one_of
 from lightning_robust._distributed import broadcast_from_first_rank
 from lightning_robust._lightning import attached_trainer, averages_statistics_only, redraw_resumed_epoch
 from lightning_robust._passes import forked_rng, frozen_statistics
+from lightning_robust._signatures import show_shared_arguments
 from lightning_robust.batch import Batch
 from lightning_robust.checkpoint import RunRecord
 from lightning_robust.checkpoint._arguments import pass_again_message
@@ -43,6 +44,26 @@ from lightning_robust.penalties import Penalty, Step
 from lightning_robust.schedules import ProgressSchedule
 from lightning_robust.sharpness import PerturbedNetwork
 from lightning_robust.tasks import Task
+
+
+class MethodOptions(TypedDict, total=False):
+    """The keywords of `RobustModule`, for editors to offer in every method's constructor."""
+
+    task: str | Task
+    criterion: Criterion | nn.Module | LossFunction | None
+    penalties: Sequence[Penalty]
+    optimizer: Callable[[Iterable], AdamW] | Callable[[Iterable], Optimizer] | None
+    scheduler: Callable[[Optimizer], LRScheduler] | None
+    learning_rate: float | None
+    scheduler_interval: Literal["epoch", "step"]
+    scheduler_monitor: str
+    num_classes: int | None
+    pretrained: bool
+    freeze_backbone: bool
+    head: str | None
+    model_options: dict[str, Any] | None
+    adapter: Adapter | None
+    checkpoint_weights: Literal["all", "trained"]
 
 
 class RobustModule(TaskModule):
@@ -135,6 +156,7 @@ class RobustModule(TaskModule):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        show_shared_arguments(cls)
         watch_overrides(cls, training_step=run_own_step, configure_optimizers=run_own_optimizers)
 
     @classmethod

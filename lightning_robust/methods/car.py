@@ -1,11 +1,11 @@
 """CAR: Confusion-Aware Spectral Regularizer for Long-Tailed Recognition (arXiv 2603.16732)."""
 
-from typing import Any, Literal
+from typing import Literal, Unpack
 
 from torch import Tensor, nn
 
 from lightning_robust.batch import Batch
-from lightning_robust.methods.base import RobustModule
+from lightning_robust.methods.base import MethodOptions, RobustModule
 from lightning_robust.penalties._confusion import ConfusionSpectralPenalty
 from lightning_robust.tasks import Multiclass
 
@@ -37,7 +37,7 @@ class CAR(RobustModule):
         margin: float = 0.0,
         present_only: bool = False,
         norm: Literal["spectral", "worst_class"] = "spectral",
-        **kwargs: Any,
+        **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         confusion_norm = ConfusionSpectralPenalty(

@@ -1,7 +1,7 @@
 """ConCutMix: Enhanced Long-Tailed Recognition with Contrastive CutMix Augmentation (Pan et al., 2024)."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from lightning_robust.losses._counts import ClassCounts
 from lightning_robust.methods._balanced_draws import BalancedDraws
 from lightning_robust.methods._contrastive import balanced_contrastive_loss, projector, random_view
 from lightning_robust.methods._stages import training_length
-from lightning_robust.methods.base import RobustModule
+from lightning_robust.methods.base import MethodOptions, RobustModule
 from lightning_robust.models import find_head, forward_with_features
 from lightning_robust.models._cosine import use_cosine_head
 from lightning_robust.models._head import recording_inputs
@@ -59,7 +59,7 @@ class ConCutMix(RobustModule):
         embedding_size: int = 128,
         cosine_scale: float | None = 30.0,
         view: nn.Module | Callable[[Tensor], Tensor] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         if kwargs.get("criterion") is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from lightning_robust._passes import frozen_statistics
 from lightning_robust.batch import Batch, map_inputs
 from lightning_robust.evaluation import LoaderView
 from lightning_robust.facts import DataFacts
-from lightning_robust.methods.base import RobustModule
+from lightning_robust.methods.base import MethodOptions, RobustModule
 from lightning_robust.penalties._base import Penalty, Step
 from lightning_robust.penalties._domains import CoralPenalty
 
@@ -30,7 +30,12 @@ class CORAL(RobustModule):
     """
 
     def __init__(
-        self, model: str | nn.Module = "auto", *, weight: float = 1.0, match_means: bool = False, **kwargs: Any
+        self,
+        model: str | nn.Module = "auto",
+        *,
+        weight: float = 1.0,
+        match_means: bool = False,
+        **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         self.alignment = _Alignment(weight, match_means=match_means)

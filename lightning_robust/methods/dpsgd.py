@@ -5,7 +5,7 @@ import math
 import uuid
 import warnings
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, Unpack
 
 from lightning.pytorch import Trainer
 from torch import nn
@@ -25,7 +25,7 @@ from lightning_robust.methods._private_budget import (
 )
 from lightning_robust.methods._private_data import PoissonFeed, refuse_settings
 from lightning_robust.methods._side_data import has_transfer_hooks
-from lightning_robust.methods.base import RobustModule
+from lightning_robust.methods.base import MethodOptions, RobustModule
 from lightning_robust.privacy import BoundedAdaptiveClipping, Clipping, PrivateStep, replace_batch_norm
 from lightning_robust.privacy._batch_norm import batch_norm_layers
 from lightning_robust.privacy._clipping import clipping_rule
@@ -74,7 +74,7 @@ class DPSGD(RobustModule):
         batch_norm: Literal["auto", "replace", "freeze"] = "auto",
         augmentations: int = 1,
         insecure_seed: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         if target_epsilon is None and noise_multiplier is None:

@@ -1,11 +1,12 @@
 """A fairness regulariser, a baseline of FairSAM."""
 
-from typing import Any
+from typing import Unpack
 
 from torch import Tensor, nn
 
 from lightning_robust.batch import Batch
 from lightning_robust.methods._grouped import GroupedModule
+from lightning_robust.methods.base import MethodOptions
 from lightning_robust.penalties._group_gap import Gap, GroupGapPenalty
 from lightning_robust.tasks import Multiclass
 
@@ -22,7 +23,12 @@ class FairReg(GroupedModule):
     supported_tasks = (Multiclass,)
 
     def __init__(
-        self, model: str | nn.Module = "auto", *, weight: float = 1.0, gap: Gap = "probability_per_label", **kwargs: Any
+        self,
+        model: str | nn.Module = "auto",
+        *,
+        weight: float = 1.0,
+        gap: Gap = "probability_per_label",
+        **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         self.group_gap = GroupGapPenalty(weight=weight, gap=gap)

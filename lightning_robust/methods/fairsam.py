@@ -1,6 +1,6 @@
 """FairSAM: Fair Classification on Corrupted Image Data Through Sharpness-Aware Minimization."""
 
-from typing import Any, Literal
+from typing import Literal, Unpack
 
 from torch import Tensor, nn
 
@@ -14,6 +14,7 @@ from lightning_robust.losses._sample_weights import (
     second_order_sharpness,
 )
 from lightning_robust.methods._grouped import GroupedModule
+from lightning_robust.methods.base import MethodOptions
 from lightning_robust.models._head import find_head, recording_inputs
 from lightning_robust.sharpness import perturb
 from lightning_robust.tasks import Multiclass
@@ -42,7 +43,7 @@ class FairSAM(GroupedModule):
         sharpness: Literal["first_order", "second_order"] = "first_order",
         probe_std: float = 1e-3,
         perturb_every: int = 1,
-        **kwargs: Any,
+        **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         self.rho = number("rho", rho, at_least=0)

@@ -1,6 +1,6 @@
 """GML: No One Left Behind: Improving the Worst Categories in Long-Tailed Learning (Du and Wu, 2023)."""
 
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from lightning_robust.batch import Batch
 from lightning_robust.losses._counts import ClassCounts
-from lightning_robust.methods._stages import HeadRetraining
+from lightning_robust.methods._stages import HeadOptions, HeadRetraining
 
 
 class GML(HeadRetraining):
@@ -20,7 +20,7 @@ class GML(HeadRetraining):
         model: A network or the name of one.
     """
 
-    def __init__(self, model: str | nn.Module = "auto", **kwargs: Any) -> None:
+    def __init__(self, model: str | nn.Module = "auto", **kwargs: Unpack[HeadOptions]) -> None:
         super().__init__(model, **kwargs)
         self.counts = ClassCounts("GML", None)
 

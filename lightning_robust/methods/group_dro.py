@@ -1,6 +1,6 @@
 """Group distributionally robust optimisation (Sagawa et al., 2020)."""
 
-from typing import Any, Literal, cast
+from typing import Literal, Unpack, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from lightning_robust._distributed import sum_over_ranks, world_size
 from lightning_robust._precision import at_least_fp32
 from lightning_robust.batch import Batch
 from lightning_robust.methods._grouped import GroupedModule
+from lightning_robust.methods.base import MethodOptions
 
 
 class GroupDRO(GroupedModule):
@@ -32,7 +33,7 @@ class GroupDRO(GroupedModule):
         *,
         step_size: float = 0.01,
         by: Literal["group", "group_and_label"] = "group",
-        **kwargs: Any,
+        **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         self.step_size = number("step_size", step_size, at_least=0)

@@ -1,6 +1,6 @@
 """SAM for the disadvantaged group alone, a baseline of FairSAM."""
 
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust.batch import Batch
 from lightning_robust.losses._sample_weights import group_totals
 from lightning_robust.methods._grouped import GroupedModule
+from lightning_robust.methods.base import MethodOptions
 from lightning_robust.sharpness import perturb
 
 
@@ -22,7 +23,12 @@ class GroupSAM(GroupedModule):
     """
 
     def __init__(
-        self, model: str | nn.Module = "auto", *, rho: float = 0.05, group: int | str | None = None, **kwargs: Any
+        self,
+        model: str | nn.Module = "auto",
+        *,
+        rho: float = 0.05,
+        group: int | str | None = None,
+        **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         self.rho = number("rho", rho, at_least=0)

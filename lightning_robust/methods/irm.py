@@ -1,12 +1,12 @@
 """Invariant risk minimisation (Arjovsky et al., 2019)."""
 
-from typing import Any
+from typing import Unpack
 
 from torch import Tensor, nn
 
 from lightning_robust.batch import Batch
 from lightning_robust.methods._warm_up import warn_if_still_warming_up
-from lightning_robust.methods.base import RobustModule
+from lightning_robust.methods.base import MethodOptions, RobustModule
 from lightning_robust.penalties._domains import InvariancePenalty
 from lightning_robust.tasks import Multiclass
 
@@ -25,7 +25,12 @@ class IRMv1(RobustModule):
     supported_tasks = (Multiclass,)
 
     def __init__(
-        self, model: str | nn.Module = "auto", *, weight: float = 1.0, warmup: float = 0.2, **kwargs: Any
+        self,
+        model: str | nn.Module = "auto",
+        *,
+        weight: float = 1.0,
+        warmup: float = 0.2,
+        **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         self.penalties.append(InvariancePenalty(weight, warmup=warmup))

@@ -1,6 +1,6 @@
 """LDAM-DRW: label-distribution-aware margins with deferred reweighting (Cao et al., 2019)."""
 
-from typing import Any
+from typing import Unpack
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -10,7 +10,7 @@ from lightning_robust.batch import Batch
 from lightning_robust.losses._counts import ClassCounts
 from lightning_robust.losses._reweighted import class_balanced_weights
 from lightning_robust.methods._stages import training_length
-from lightning_robust.methods.base import RobustModule
+from lightning_robust.methods.base import MethodOptions, RobustModule
 from lightning_robust.models._cosine import use_cosine_head
 from lightning_robust.tasks import Multiclass
 
@@ -36,7 +36,7 @@ class LDAM(RobustModule):
         scale: float = 30.0,
         reweight_after: float = 0.8,
         overlap: float = 0.9999,
-        **kwargs: Any,
+        **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         self.margin = number("margin", margin, at_least=0)

@@ -1,6 +1,6 @@
 """Misclassification-aware adversarial training (Wang et al., 2020)."""
 
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lightning_robust._checks import number
 from lightning_robust.attacks._objectives import hard_labels
 from lightning_robust.batch import Batch
-from lightning_robust.methods.adversarial_training import AdversarialTraining, kl_divergence
+from lightning_robust.methods.adversarial_training import AdversarialOptions, AdversarialTraining, kl_divergence
 from lightning_robust.tasks import Multiclass
 
 
@@ -22,7 +22,9 @@ class MART(AdversarialTraining):
 
     supported_tasks = (Multiclass,)
 
-    def __init__(self, model: str | nn.Module = "auto", *, kl_weight: float = 5.0, **kwargs: Any) -> None:
+    def __init__(
+        self, model: str | nn.Module = "auto", *, kl_weight: float = 5.0, **kwargs: Unpack[AdversarialOptions]
+    ) -> None:
         super().__init__(model, **kwargs)
         self.kl_weight = number("kl_weight", kl_weight, at_least=0)
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -19,7 +19,7 @@ from lightning_robust.callbacks._evaluation import EvaluationCallback
 from lightning_robust.callbacks._records import Columns
 from lightning_robust.methods._manifolds import ClassManifolds, FeatureMemory
 from lightning_robust.methods._random_streams import seed_batch
-from lightning_robust.methods.adversarial_training import AdversarialTraining
+from lightning_robust.methods.adversarial_training import AdversarialOptions, AdversarialTraining
 from lightning_robust.metrics._geometry import off_manifold_drift
 from lightning_robust.models import find_head, forward_with_features
 from lightning_robust.models._head import recording_inputs
@@ -63,7 +63,7 @@ class MCAT(AdversarialTraining):
         hidden_size: int = 64,
         generator_steps: int = 300,
         search_steps: int = 5,
-        **kwargs: Any,
+        **kwargs: Unpack[AdversarialOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         self.manifold_weight = number("manifold_weight", manifold_weight, at_least=0)

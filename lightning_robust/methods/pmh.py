@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -21,7 +21,7 @@ from lightning_robust.evaluation import LoaderView
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
 from lightning_robust.methods._side_data import extra_loader, has_transfer_hooks
 from lightning_robust.methods._warm_up import warn_if_still_warming_up
-from lightning_robust.methods.base import RobustModule
+from lightning_robust.methods.base import MethodOptions, RobustModule
 from lightning_robust.models._activations import changing_output, recording_outputs
 from lightning_robust.models._text import encode_inputs
 from lightning_robust.nuisance import Covariance, Estimator
@@ -83,7 +83,7 @@ class PMH(RobustModule):
         normalize: bool = False,
         inject_at: str | None = None,
         broadcast: Literal["independent", "shared"] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         self._estimator = covariance if isinstance(covariance, Estimator) else None

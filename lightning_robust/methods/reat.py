@@ -1,7 +1,7 @@
 """REAT: Alleviating the Effect of Data Imbalance on Adversarial Training (Li et al., 2023)."""
 
 import math
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from lightning_robust.attacks._objectives import hard_labels
 from lightning_robust.batch import Batch
 from lightning_robust.losses._balanced_softmax import BalancedSoftmaxLoss
 from lightning_robust.losses._counts import ClassCounts
-from lightning_robust.methods.adversarial_training import AdversarialTraining
+from lightning_robust.methods.adversarial_training import AdversarialOptions, AdversarialTraining
 from lightning_robust.metrics._robust import tail_classes
 from lightning_robust.models import find_head
 from lightning_robust.models._head import recording_inputs
@@ -49,7 +49,7 @@ class REAT(AdversarialTraining):
         *,
         tail_weight: float = 1.0,
         attack_with_batch_statistics: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[AdversarialOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         if kwargs.get("criterion") is None:

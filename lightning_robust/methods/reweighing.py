@@ -1,6 +1,6 @@
 """Reweighing (Kamiran and Calders, 2012)."""
 
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from lightning_robust._buffers import resize_buffers_on_load
 from lightning_robust.batch import Batch
 from lightning_robust.methods._grouped import GroupedModule
+from lightning_robust.methods.base import MethodOptions
 
 
 class Reweighing(GroupedModule):
@@ -22,7 +23,7 @@ class Reweighing(GroupedModule):
 
     cell_weights: Tensor
 
-    def __init__(self, model: str | nn.Module = "auto", **kwargs: Any) -> None:
+    def __init__(self, model: str | nn.Module = "auto", **kwargs: Unpack[MethodOptions]) -> None:
         super().__init__(model, **kwargs)
         self.register_buffer("cell_weights", torch.empty(0))
         resize_buffers_on_load(self)

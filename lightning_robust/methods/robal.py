@@ -1,6 +1,6 @@
 """RoBal: Adversarial Robustness under Long-Tailed Distribution (Wu et al., 2021)."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from lightning_robust._checks import number
 from lightning_robust.batch import Batch
 from lightning_robust.losses._counts import ClassCounts
-from lightning_robust.methods.adversarial_training import AdversarialTraining, kl_divergence
+from lightning_robust.methods.adversarial_training import AdversarialOptions, AdversarialTraining, kl_divergence
 from lightning_robust.models._cosine import use_cosine_head
 from lightning_robust.models._head import find_heads
 from lightning_robust.tasks import Multiclass
@@ -44,7 +44,7 @@ class RoBal(AdversarialTraining):
         prior_scale: float = 1.5,
         prediction_prior_scale: float = 0.0,
         kl_weight: float = 6.0,
-        **kwargs: Any,
+        **kwargs: Unpack[AdversarialOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         self.scale = number("scale", scale, above=0)

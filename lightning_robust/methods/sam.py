@@ -1,7 +1,7 @@
 """Sharpness-aware minimisation (Foret et al., 2021)."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar, Unpack
 
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightning_robust._checks import number, whole_number
 from lightning_robust.batch import Batch
 from lightning_robust.methods._wrap import SharpnessAwareStep, refusal, unwrapped
-from lightning_robust.methods.base import RobustModule
+from lightning_robust.methods.base import MethodOptions, RobustModule
 from lightning_robust.sharpness import perturb
 
 M = TypeVar("M", bound=LightningModule)
@@ -25,7 +25,12 @@ class SAM(RobustModule):
     """
 
     def __init__(
-        self, model: str | nn.Module = "auto", *, rho: float = 0.05, perturb_every: int = 1, **kwargs: Any
+        self,
+        model: str | nn.Module = "auto",
+        *,
+        rho: float = 0.05,
+        perturb_every: int = 1,
+        **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         self.rho = number("rho", rho, at_least=0)

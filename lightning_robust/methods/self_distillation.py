@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from lightning.pytorch.utilities import move_data_to_device
@@ -15,7 +15,7 @@ from lightning_robust.batch import Batch
 from lightning_robust.losses._balanced_softmax import BalancedSoftmaxLoss
 from lightning_robust.methods._balanced_draws import BalancedDraws
 from lightning_robust.methods._stages import training_length
-from lightning_robust.methods.adversarial_training import AdversarialTraining, kl_divergence
+from lightning_robust.methods.adversarial_training import AdversarialOptions, AdversarialTraining, kl_divergence
 from lightning_robust.tasks import Multiclass
 
 
@@ -42,7 +42,7 @@ class SelfDistillation(AdversarialTraining):
         *,
         teacher_fraction: float = 0.3,
         distillation_weight: float = 5.0,
-        **kwargs: Any,
+        **kwargs: Unpack[AdversarialOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         if kwargs.get("criterion") is None:

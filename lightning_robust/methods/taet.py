@@ -1,6 +1,6 @@
 """TAET: Two-Stage Adversarial Equalization Training on Long-Tailed Distributions (2025)."""
 
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from lightning_robust._checks import number
 from lightning_robust._precision import at_least_fp32
 from lightning_robust.batch import Batch
 from lightning_robust.methods._stages import training_length
-from lightning_robust.methods.adversarial_training import AdversarialTraining
+from lightning_robust.methods.adversarial_training import AdversarialOptions, AdversarialTraining
 from lightning_robust.tasks import Multiclass
 
 
@@ -38,7 +38,7 @@ class TAET(AdversarialTraining):
         mean_weight: float = 0.1,
         variance_weight: float = 0.1,
         share_weight: float = 0.1,
-        **kwargs: Any,
+        **kwargs: Unpack[AdversarialOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         self.clean_fraction = number("clean_fraction", clean_fraction, at_least=0, at_most=1)

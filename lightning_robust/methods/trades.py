@@ -1,6 +1,6 @@
 """TRADES (Zhang et al., 2019)."""
 
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lightning_robust._checks import number
 from lightning_robust._passes import evaluation_mode, forked_rng
 from lightning_robust.batch import Batch
-from lightning_robust.methods.adversarial_training import AdversarialTraining, kl_divergence
+from lightning_robust.methods.adversarial_training import AdversarialOptions, AdversarialTraining, kl_divergence
 from lightning_robust.tasks import Multiclass
 
 # At the clean input itself the divergence has no gradient.
@@ -28,7 +28,9 @@ class TRADES(AdversarialTraining):
 
     supported_tasks = (Multiclass,)
 
-    def __init__(self, model: str | nn.Module = "auto", *, kl_weight: float = 6.0, **kwargs: Any) -> None:
+    def __init__(
+        self, model: str | nn.Module = "auto", *, kl_weight: float = 6.0, **kwargs: Unpack[AdversarialOptions]
+    ) -> None:
         super().__init__(model, **kwargs)
         self.kl_weight = number("kl_weight", kl_weight, at_least=0)
 

@@ -161,7 +161,7 @@ def test_an_argument_added_to_a_released_class_does_not_rename_stored_runs():
         is_result = name.startswith(("reports.", "lightning-robust "))
         if recorded and not is_result and inspect.isclass(cls := resolve_name(f"lightning_robust.{name}")):
             released = {parameter.partition("=")[0] for parameter in recorded}
-            for key, parameter in inspect.signature(cls).parameters.items():
+            for key, parameter in inspect.signature(cls.__init__).parameters.items():
                 is_listed = is_later_default(name, key, parameter.default)
                 if key not in released and parameter.default is not parameter.empty and not is_listed:
                     unlisted[f"{name}.{key}"] = parameter.default
