@@ -148,6 +148,19 @@ def replace_batch_norm_sync(trainer: Trainer, plugin: LayerSync) -> None:
         strategy._layer_sync = plugin
 
 
+@_needed_for("Overriding `optimizer_step`")
+def counting_step_afterwards(optimizer: Any, call: Callable[[], Any]) -> None:
+    """Under manual optimization `global_step` advances inside `optimizer.step`, and otherwise after the whole hook."""
+    count, steps = optimizer._on_after_step, list[None]()
+    optimizer._on_after_step = lambda: steps.append(None)
+    try:
+        call()
+    finally:
+        optimizer._on_after_step = count
+    if steps:
+        count()
+
+
 @_needed_for("Stochastic weight averaging")
 def averages_statistics_only(trainer: Any) -> bool:
     """Whether this is the last epoch of SWA, which gathers BatchNorm's statistics and must leave the weights alone."""

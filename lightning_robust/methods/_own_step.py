@@ -60,6 +60,21 @@ def run_own_optimizers(module: Any, configure: Callable[[], Any]) -> Any:
     return configured
 
 
+def closure_of(loss: Tensor | None, optimizer: Any) -> Callable[[], Tensor | None]:
+    """What an optimizer's `step` is given: the gradient is there already, and cannot be taken again."""
+    losses = [loss]
+
+    def closure() -> Tensor | None:
+        if not losses:
+            raise ValueError(
+                f"{type(optimizer).__name__} evaluates the loss several times in a step, and a method takes one "
+                "gradient per step. Use another optimizer, such as AdamW or SGD."
+            )
+        return losses.pop()
+
+    return closure
+
+
 def loss_in(output: Any) -> Any:
     """The loss to descend in what a `training_step` returned, or None."""
     loss = output.get("loss") if isinstance(output, Mapping) else output

@@ -4,7 +4,12 @@ import copy
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
 
@@ -71,6 +76,11 @@ def refuse_settings(trainer: Any, model: nn.Module) -> None:
             raise ValueError(
                 f"{type(callback).__name__} trains on private records and then forgets those steps. Tune on public "
                 "data or with `reports.private_search`, and limit memory with `max_physical_batch_size`."
+            )
+        if isinstance(callback, GradientAccumulationScheduler):
+            raise ValueError(
+                "GradientAccumulationScheduler would change the sampling rate within a fit. Call `fit` again with "
+                "another `accumulate_grad_batches`: ε adds up."
             )
         if isinstance(callback, StochasticWeightAveraging) and batch_norm_layers(model):
             raise ValueError(

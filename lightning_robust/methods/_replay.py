@@ -21,7 +21,8 @@ def replayable(module: Any, *args: Any, **kwargs: Any) -> Callable[[Callable[...
     """Call this before a step that takes these arguments. The result runs that step again, once.
 
     The replay draws the same random numbers and logs nothing. It works on copies, taken now, of the batch and of
-    each layer's buffers and attributes: so BatchNorm, metrics, counters and lists of outputs see the batch once.
+    each layer's buffers and attributes: so BatchNorm, metrics, counters, lists of outputs and a teacher's moving
+    average see the batch once.
     """
     rewind, memo = random_rewinder(module.device), dict[int, Any]()
     # A step may scale its inputs in place, or pop the labels.
@@ -31,6 +32,7 @@ def replayable(module: Any, *args: Any, **kwargs: Any) -> Callable[[Callable[...
         own = {name: value for name, value in vars(layer).items() if name not in _TORCHS_OWN}
         earlier.append((vars(layer), vars(layer) | _copied(own, memo)))
         earlier.append((layer._buffers, _copied(dict(layer._buffers.items()), memo)))
+    averages = [(weight, weight.data.clone()) for weight in _possible_averages(module)]
 
     def replay(step: Callable[..., Any]) -> Any:
         with ExitStack() as undo:
@@ -43,6 +45,9 @@ def replayable(module: Any, *args: Any, **kwargs: Any) -> Callable[[Callable[...
             rewind()
             for slots, values in earlier:
                 substitute(slots, values)
+            for weight, values in averages:
+                undo.callback(setattr, weight, "data", weight.data)
+                weight.data = values
             # `log_dict` goes through `log`.
             substitute(vars(module), vars(module) | {"log": _ignore, "print": _ignore})
             for logger in module.loggers:
@@ -50,6 +55,15 @@ def replayable(module: Any, *args: Any, **kwargs: Any) -> Callable[[Callable[...
             return step(*args, **kwargs)
 
     return replay
+
+
+def _possible_averages(module: Any) -> list[nn.Parameter]:
+    """The weights that no optimizer moves, and that are shaped like one that it does. A frozen base may be huge."""
+    held = (weight for own in module.trainer.optimizers for group in own.param_groups for weight in group["params"])
+    stepped = {weight for weight in held if weight.requires_grad and not is_lazy(weight)}
+    shapes = {weight.shape for weight in stepped}
+    others = (weight for weight in module.parameters() if weight not in stepped and not is_lazy(weight))
+    return [weight for weight in others if weight.shape in shapes]
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:

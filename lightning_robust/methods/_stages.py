@@ -14,6 +14,7 @@ from lightning_robust._checks import number
 from lightning_robust._distributed import world_size
 from lightning_robust._passes import evaluation_mode
 from lightning_robust.batch import Batch
+from lightning_robust.methods._trainer_support import total_steps
 from lightning_robust.methods.base import MethodOptions, RobustModule
 from lightning_robust.models._head import find_heads
 from lightning_robust.tasks import Multiclass
@@ -21,8 +22,7 @@ from lightning_robust.tasks import Multiclass
 
 def training_length(trainer: Trainer) -> int:
     """The number of optimizer steps in the whole run, which a method with stages cannot do without."""
-    steps = trainer.estimated_stepping_batches
-    if not 0 <= steps < math.inf:
+    if math.isinf(steps := total_steps(trainer)):
         raise ValueError(
             f"{type(trainer.lightning_module).__name__} changes course part of the way through training, so it "
             "needs to know the length. Set `max_steps`, or `max_epochs` with a dataloader that has a length."
@@ -106,6 +106,7 @@ class HeadRetraining(RobustModule):
             self._size(schedule, self._head_steps.start)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
         if self.global_step not in self._head_steps:
             return
         optimizer = self.trainer.optimizers[0]

@@ -1,10 +1,12 @@
 """Small additions to the Trainer that let Lightning's stock callbacks treat these modules like any other."""
 
+import math
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import (
     BaseFinetuning,
+    GradientAccumulationScheduler,
     ModelCheckpoint,
     ModelPruning,
     StochasticWeightAveraging,
@@ -27,6 +29,8 @@ def support_stock_callbacks(trainer: Any, network: nn.Module) -> None:
         attach(trainer, [_AverageNetworkOnly()], first=True)
     elif isinstance(network, UnbuiltNetwork) and any(map(_may_edit_network, trainer.callbacks)):
         attach(trainer, [_SetUpFirst()], first=True)
+    if accumulation_scheduler(trainer) is not None:
+        attach(trainer, [_SeemAutomatic()], first=True)
     replace_batch_norm_sync(trainer, _SyncBatchNorm())
     if any(isinstance(callback, ModelCheckpoint) and callback.every_n_epochs == 0 for callback in trainer.callbacks):
         attach(trainer, [_SaveOnTime()])
@@ -42,9 +46,28 @@ def check_whole_weights(trainer: Trainer, method: str) -> None:
         )
 
 
+def total_steps(trainer: Any) -> float:
+    """The optimizer steps of the whole fit, or infinity. Lightning's estimate overlooks scheduled accumulation."""
+    steps, batches = trainer.estimated_stepping_batches, trainer.num_training_batches
+    if (scheduler := accumulation_scheduler(trainer)) and trainer.max_epochs != -1 and math.isfinite(batches):
+        sizes = map(scheduler.get_accumulate_grad_batches, range(trainer.max_epochs))
+        steps = min(steps, sum(math.ceil(batches / size) for size in sizes))
+    return steps if steps >= 0 else math.inf
+
+
+def overrides_forward_alone(module: LightningModule) -> bool:
+    """Whether a method's subclass has a `forward` of the user's, and no step of theirs that could call it."""
+    steps = ("training_step", "training_loss", "objective")
+    return _is_users(type(module).forward) and not any(_is_users(getattr(type(module), name)) for name in steps)
+
+
 def overrides_training_step(network: nn.Module) -> bool:
     """Whether `network` is a LightningModule, of either package, with a step of the user's."""
     return _is_users(getattr(type(network), "training_step", None))
+
+
+def accumulation_scheduler(trainer: Any) -> GradientAccumulationScheduler | None:
+    return next((own for own in trainer.callbacks if isinstance(own, GradientAccumulationScheduler)), None)
 
 
 def _may_edit_network(callback: Callback) -> bool:
@@ -92,6 +115,13 @@ class _AverageNetworkOnly(_SetUpFirst):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         # A step may have replaced one of the method's submodules.
         self.on_train_start(trainer, pl_module)
+
+
+class _SeemAutomatic(Callback):
+    """GradientAccumulationScheduler refuses a manual module here. The module's own hook, which follows, undoes this."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        pl_module.automatic_optimization = True
 
 
 class _SaveOnTime(Callback):

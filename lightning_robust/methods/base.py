@@ -16,7 +16,12 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_robust._checks import number, one_of
 from lightning_robust._distributed import broadcast_from_first_rank
-from lightning_robust._lightning import attached_trainer, averages_statistics_only, redraw_resumed_epoch
+from lightning_robust._lightning import (
+    attached_trainer,
+    averages_statistics_only,
+    counting_step_afterwards,
+    redraw_resumed_epoch,
+)
 from lightning_robust._passes import forked_rng, frozen_statistics
 from lightning_robust._signatures import show_shared_arguments
 from lightning_robust.batch import Batch
@@ -26,16 +31,19 @@ from lightning_robust.checkpoint._state import uncompiled_name
 from lightning_robust.losses._base import Criterion, LossFunction, per_sample_losses
 from lightning_robust.methods._loss_watch import NON_FINITE_REMEDY, LossWatch
 from lightning_robust.methods._overrides import watch_overrides
-from lightning_robust.methods._own_step import run_own_optimizers, run_own_step
+from lightning_robust.methods._own_step import closure_of, run_own_optimizers, run_own_step
 from lightning_robust.methods._prepared_state import prepare_for_state
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
 from lightning_robust.methods._task_module import TaskModule
 from lightning_robust.methods._task_support import check_pieces
 from lightning_robust.methods._thawing import add_thawed, average_gradients
 from lightning_robust.methods._trainer_support import (
+    accumulation_scheduler,
     check_whole_weights,
+    overrides_forward_alone,
     overrides_training_step,
     support_stock_callbacks,
+    total_steps,
 )
 from lightning_robust.methods._wrap import refusal
 from lightning_robust.models import Adapter
@@ -152,6 +160,7 @@ class RobustModule(TaskModule):
         self._left_out: dict[str, nn.Parameter] = {}
         self._frozen_at_setup: list[nn.Parameter] = []
         self._optimizer_id: int | None = None
+        self._stepped_at: int | None = None
         self._has_run_seed = self._has_own_loss = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -253,6 +262,13 @@ class RobustModule(TaskModule):
                     f"{name} from ERM or SAM in place of LightningModule. To silence this, pass the network inside it.",
                     stacklevel=1,
                 )
+            if overrides_forward_alone(self):
+                warnings.warn(
+                    f"The `forward` of {type(self).__name__} is used to score and to predict, but training calls "
+                    "`self.model` directly. Put anything that training needs too, such as normalisation, into the "
+                    "network, for instance by wrapping it in `adapt_model`.",
+                    stacklevel=1,
+                )
             # A callback may have had the module set up early.
             if not self._has_run_seed:
                 self.record.run_seed = self.trainer.strategy.broadcast(int(torch.randint(2**62, ())))
@@ -279,14 +295,16 @@ class RobustModule(TaskModule):
             return optimizer
         scheduler = self._make_scheduler(optimizer)
         interval = "step" if isinstance(scheduler, ProgressSchedule) else self.scheduler_interval
+        interval = "epoch" if isinstance(scheduler, ReduceLROnPlateau) else interval
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": interval}}
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        steps = self.trainer.estimated_stepping_batches
-        self._total_steps = steps if steps >= 0 else math.inf
+        if accumulation_scheduler(self.trainer) is not None:
+            self.automatic_optimization = False
+        self._total_steps, self._stepped_at = total_steps(self.trainer), None
         for schedule in self._schedules():
-            if schedule.total_steps is None or steps >= 0:
+            if schedule.total_steps is None or math.isfinite(self._total_steps):
                 self._size(schedule, self._total_steps)
 
     # The loop
@@ -294,6 +312,9 @@ class RobustModule(TaskModule):
     def on_train_epoch_start(self) -> None:
         seed_epoch(self._run_seed, self.current_epoch, self.global_rank)
         redraw_resumed_epoch(self.trainer)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._follow_last_step()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
         seed_batch(self._run_seed, self.current_epoch, batch_idx, self.global_rank, self.device)
@@ -320,8 +341,14 @@ class RobustModule(TaskModule):
             if self._scaler is None or any(weight.grad is not None for weight in self.parameters()):
                 # Autocast wraps the whole of a manual step, but an optimizer must not run under it.
                 with torch.autocast(self.device.type, enabled=False):
-                    self.optimizer_step(epoch, batch_idx, optimizer, lambda: None)
+                    closure = closure_of(loss, optimizer.optimizer)
+                    step = partial(self.optimizer_step, epoch, batch_idx, optimizer, closure)
+                    if type(self).optimizer_step is RobustModule.optimizer_step:
+                        step()
+                    else:
+                        counting_step_afterwards(optimizer, step)
             self._step_schedulers("step", batch_idx)
+            self._stepped_at = batch_idx
         if ends_epoch:
             self._step_schedulers("epoch", epoch)
         # Manual optimization switches off DDP's own broadcast of BatchNorm's statistics.
@@ -363,6 +390,7 @@ class RobustModule(TaskModule):
 
     def on_train_epoch_end(self) -> None:
         self._loss_watch.check(self.global_step)
+        self._follow_last_step()
         if not self.automatic_optimization:
             self._step_schedulers("epoch", self.current_epoch, on_plateau=True)
 
@@ -429,16 +457,20 @@ class RobustModule(TaskModule):
     def _step_schedulers(self, interval: str, index: int, *, on_plateau: bool = False) -> None:
         for config in self.trainer.lr_scheduler_configs:
             follows_metric = isinstance(config.scheduler, ReduceLROnPlateau)
-            if (index + 1) % config.frequency:
+            if (index + 1) % config.frequency or config.interval != interval or follows_metric != on_plateau:
                 continue
-            if on_plateau and follows_metric:
-                self._step_on_plateau(config.scheduler)
-            elif not on_plateau and not follows_metric and config.interval == interval:
+            if not follows_metric:
                 self.lr_scheduler_step(config.scheduler, None)
+            elif interval == "step" or (index + 1) % (self.trainer.check_val_every_n_epoch or 1) == 0:
+                self._step_on_plateau(config.scheduler)
+
+    def _follow_last_step(self) -> None:
+        """A ReduceLROnPlateau that steps per step waits for what the step, and any validation after it, logged."""
+        if (batch_idx := self._stepped_at) is not None:
+            self._stepped_at = None
+            self._step_schedulers("step", batch_idx, on_plateau=True)
 
     def _step_on_plateau(self, scheduler: Any) -> None:
-        if (self.current_epoch + 1) % (self.trainer.check_val_every_n_epoch or 1):
-            return
         logged = self.trainer.callback_metrics
         if self.scheduler_monitor not in logged:
             raise ValueError(

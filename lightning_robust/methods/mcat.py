@@ -130,6 +130,7 @@ class MCAT(AdversarialTraining):
         self._memory = FeatureMemory()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
         # Reading features as the batches pass suits any dataloader. Fitting before the epoch's last step puts
         # the generators in every checkpoint from which the next epoch can resume.
         if not self._fits_this_epoch():

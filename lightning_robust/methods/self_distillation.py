@@ -92,6 +92,7 @@ class SelfDistillation(AdversarialTraining):
             schedule.set_total_steps(max(1, total - stage_start) if self._is_distilling else self._teacher_steps)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
         if not self._is_distilling and self.global_step >= self._teacher_steps:
             self._start_student()
 

@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.callbacks import (
     BackboneFinetuning,
     BaseFinetuning,
+    GradientAccumulationScheduler,
     LearningRateFinder,
     ModelCheckpoint,
     StochasticWeightAveraging,
@@ -316,3 +317,66 @@ def test_sam_steps_a_sparse_embedding_as_a_dense_one():
         weights.append(flat_weights(model))
     assert_close(*weights)
     assert model[0].weight.grad.is_sparse
+
+
+def test_scheduled_accumulation_acts_as_in_plain_lightning_and_the_schedule_spans_it():
+    plain, ours = Plain(network(), cosine_steps=6 + 2 + 2), ERM(network(), optimizer=sgd, scheduler=CosineDecay)
+    for module in (plain, ours):
+        quiet_trainer(max_epochs=3, callbacks=GradientAccumulationScheduler({1: 4})).fit(module, loader())
+    assert_close(flat_weights(ours), flat_weights(plain))
+    assert ours.progress == 1
+    with pytest.raises(ValueError, match="sampling rate"):
+        quiet_trainer(callbacks=GradientAccumulationScheduler({1: 4})).fit(DPSGD(noise_multiplier=1), loader())
+
+
+class WarmsUp:
+    def configure_optimizers(self):
+        return sgd(self.parameters())
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+        optimizer.step(closure=optimizer_closure)
+        optimizer.param_groups[0]["lr"] = 0.01 * (self.global_step + 1)
+
+
+class FollowsEachValidation:
+    def configure_optimizers(self):
+        scheduler = ReduceLROnPlateau(optimizer := sgd(self.parameters()), "max", patience=0, factor=0.5)
+        entry = {"scheduler": scheduler, "monitor": "mine", "interval": "step", "frequency": 3}
+        return {"optimizer": optimizer, "lr_scheduler": entry}
+
+    def validation_step(self, batch, batch_idx):
+        self.log("mine", F.cross_entropy(self.model(batch[0]), batch[1]))
+
+
+@pytest.mark.parametrize("hooks", [WarmsUp, FollowsEachValidation])
+def test_a_rate_that_changes_within_epochs_does_so_as_in_plain_lightning(hooks):
+    plain, ours = (type("Mine", (hooks, base), {})(network()) for base in (Plain, ERM))
+    for module in (plain, ours):
+        quiet_trainer(max_epochs=2, val_check_interval=3).fit(module, loader(), loader(16))
+    assert_close(flat_weights(ours), flat_weights(plain))
+    assert ours.global_step == 12 and ours.trainer.optimizers[0].param_groups[0]["lr"] != 0.1
+
+
+def test_an_optimizer_gets_the_loss_once_from_its_closure():
+    once = partial(torch.optim.LBFGS, lr=0.1, max_iter=1)
+    plain, ours = Plain(network(), once), ERM(network(), optimizer=once)
+    for module in (plain, ours):
+        quiet_trainer().fit(module, loader())
+    assert_close(flat_weights(ours), flat_weights(plain))
+    with pytest.raises(ValueError, match="LBFGS evaluates the loss several times"):
+        quiet_trainer().fit(ERM(network(), optimizer=torch.optim.LBFGS), loader())
+
+
+def test_a_forward_that_training_passes_by_is_named(recwarn):
+    class Inverts(ERM):
+        def forward(self, inputs):
+            return self.model(1 - inputs)
+
+    class TrainsOnIt(Inverts):
+        def training_loss(self, batch):
+            return F.cross_entropy(self(batch.inputs), batch.target)
+
+    for method in (Inverts, TrainsOnIt, ERM):
+        quiet_trainer(max_steps=1).fit(method(network()), loader())
+    (told,) = (str(own.message) for own in recwarn if "`forward`" in str(own.message))
+    assert "Inverts" in told
