@@ -104,7 +104,8 @@ class FineTuning:
         with self.evaluator.leaving_no_trace():
             first = next(self.evaluator.data.batches())[0].inputs
         recipe = self.methods, learning_rate, self.steps, repr(self.attack), repr(self.evaluator.settings)
-        name = fingerprint(original.network, recipe, self.samples.cells, self.samples.features[:, 0], first)
+        network = repr(original.network), original.network.state_dict()
+        name = fingerprint(network, recipe, self.samples.cells, self.samples.features.sum(1), first)
         Trial(method, data, options, seed=seed, folder=folder / name, callbacks=[_Steps(bars)]).fit()
         for weight, was_trained in were_trained.items():
             weight.requires_grad_(was_trained).grad = None

@@ -1,13 +1,14 @@
 """Reading a network's features, and writing a new head into a copy of it."""
 
 import copy
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_robust._lightning import attached_trainer
-from lightning_robust._passes import evaluation_mode
+from lightning_robust._passes import evaluation_mode, uncompiled
 from lightning_robust.batch import Batch
 from lightning_robust.models._adjusted import AdjustedLogits
 from lightning_robust.models._head import find_layer, recording_inputs
@@ -18,7 +19,10 @@ from lightning_robust.workflows.repair._heads import Head
 def copy_of(module: nn.Module) -> Any:
     """A deep copy that leaves any Trainer behind."""
     with torch.inference_mode(False):
-        return copy.deepcopy(module, {id(attached_trainer(module)): None})
+        # Torch refuses to copy what a forward pass has left behind, as `weight_norm` and kept activations do.
+        held = (value for part in module.modules() for value in vars(part).values())
+        left = {id(own): own.detach().clone() for own in held if isinstance(own, Tensor) and not own.is_leaf}
+        return copy.deepcopy(module, {id(attached_trainer(module)): None, **left})
 
 
 class LastLayer:
@@ -49,6 +53,10 @@ class LastLayer:
             self._outputs = 1 if subject.has_one_output else classes
             if self._layer is not None and not self._is_writable():
                 self._layer = None
+            if self._layer is None and name is None:
+                # Layers need not be defined in the order in which they run.
+                self._layer = self._last_called()
+                self._layer = self._layer if self._layer not in (None, layer) and self._is_writable() else None
         if self._layer is not None:
             weight = self._layer.weight.detach().float().cpu().clone()
             bias = torch.zeros(len(weight)) if self._layer.bias is None else self._layer.bias.detach().float().cpu()
@@ -58,6 +66,11 @@ class LastLayer:
     @property
     def is_found(self) -> bool:
         return self._layer is not None
+
+    @property
+    def is_searched(self) -> bool:
+        """Whether its features are those in which the audit searches for slices."""
+        return self.is_found and self._layer is self.subject.head
 
     def read(self, inputs: Any) -> tuple[Tensor, Tensor]:
         """The model's logits and features on the CPU, in float32."""
@@ -99,6 +112,15 @@ class LastLayer:
             return adjusted
         module.model, module.record.adjusts_logits = adjusted, self._outputs
         return module
+
+    def _last_called(self) -> nn.Module | None:
+        called: list[nn.Module] = []
+        with uncompiled(), ExitStack() as hooks:
+            for layer in self.subject.network.modules():
+                if isinstance(layer, nn.Linear):
+                    hooks.enter_context(layer.register_forward_pre_hook(lambda own, _: called.append(own)))
+            self.subject(self._inputs)
+        return called[-1] if called else None
 
     def _is_writable(self) -> bool:
         with recording_inputs(self._layer) as seen:

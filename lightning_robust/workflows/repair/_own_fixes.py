@@ -47,5 +47,10 @@ class _Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         normalise = self.evaluator.settings.normalisation
-        for batch, _ in self.evaluator.data.batches(self.positions):
+        batches: Any = self.evaluator.data.batches(self.positions)
+        if self.positions is not None and not self.evaluator.data.view.is_indexed:
+            # A stream that shuffles has its samples at these positions only under the evaluator's seed.
+            with self.evaluator.leaving_no_trace():
+                batches = list(batches)
+        for batch, _ in batches:
             yield batch if normalise is None else batch._replace(inputs=normalise(batch.inputs))

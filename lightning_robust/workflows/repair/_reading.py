@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from rich.progress import Progress
 from torch import Tensor
 from torch.nn import functional as F
 
+from lightning_robust._passes import evaluation_mode
 from lightning_robust.attacks import PGD
 from lightning_robust.batch import Batch
 from lightning_robust.corruptions._suite import Suite
@@ -23,6 +25,15 @@ from lightning_robust.workflows.repair._samples import Samples, Shifted
 from lightning_robust.workflows.repair._store import stored_features
 
 _MOST_SHIFTED_TRAINING_SAMPLES = 20_000
+
+
+def require_same_order(again: Tensor, first: Tensor) -> None:
+    """Both are the targets that a pass over the same samples has found."""
+    if not torch.equal(again, first):
+        raise ValueError(
+            "The data comes in another order each time, so a sample cannot be compared with itself under a change. "
+            "Turn off shuffling."
+        )
 
 
 @dataclass
@@ -81,14 +92,24 @@ class Reader:
     def with_slices(self, samples: Samples, slices: Sequence[Slice]) -> Samples:
         """Each sample's group becomes the first of `slices` that it resembles, whatever its class."""
         labels = samples.target.numpy()
-        covered = np.stack([self._covers(one, samples) for one in slices], 1)
+        has_regions = any(isinstance(one, Region) for one in slices)
+        features = self._searched_features() if has_regions and not self.layer.is_searched else samples.features
+        covered = np.stack([self._covers(one, features, samples.target) for one in slices], 1)
         members = np.stack([one.in_class(column, labels) for one, column in zip(slices, covered.T, strict=True)], 1)
         group = np.where(covered.any(1), covered.argmax(1) + 1, 0)
         return replace(samples, group=torch.from_numpy(group), slices=torch.from_numpy(members))
 
-    def _covers(self, one: Slice, samples: Samples) -> np.ndarray:
+    def _searched_features(self) -> Tensor:
+        def read(inputs: Any) -> Tensor:
+            (features,) = self.layer.subject.with_features(inputs)[1]
+            return features.reshape(len(features), -1).float().cpu()
+
+        batches = ((batch.inputs, len(positions)) for batch, positions in self._batches(", slices", None))
+        return self._features("slices", batches, read)
+
+    def _covers(self, one: Slice, features: Tensor, target: Tensor) -> np.ndarray:
         if isinstance(one, Region):
-            chunks = zip(samples.features.split(8192), samples.target.split(8192), strict=True)
+            chunks = zip(features.split(8192), target.split(8192), strict=True)
             pooled = ((F.adaptive_avg_pool1d(part, one.normals.shape[1]), own) for part, own in chunks)
             return np.concatenate([one.covers(part.numpy(), own.numpy()) for part, own in pooled])
         data = self.evaluator.data.datamodule
@@ -108,11 +129,7 @@ class Reader:
 
         def batches() -> Iterator[tuple[Any, int]]:
             for batch, positions in self._batches(f", {name}", subset[0] if subset else None):
-                if not torch.equal(classes(batch.target).cpu(), samples.target[positions]):
-                    raise ValueError(
-                        f"The data comes in another order each time, so {name} samples cannot be paired with their "
-                        "originals. Turn off shuffling."
-                    )
+                require_same_order(classes(batch.target).cpu(), samples.target[positions])
                 for inputs, own in change(batch, positions):
                     rows.append(own)
                     yield inputs, len(own)
@@ -120,10 +137,14 @@ class Reader:
         features = self._features(name, batches())
         return replace(samples, shifted={**samples.shifted, name: Shifted(features, torch.cat(rows))})
 
-    def _features(self, name: str, batches: Iterator[tuple[Any, int]]) -> Tensor:
-        path = self.stem.with_name(f"{self.stem.name}-{name}.bin")
-        with self.evaluator.leaving_no_trace():
-            return stored_features(path, batches, lambda inputs: self.layer.read(inputs)[1])
+    def _features(
+        self, name: str, batches: Iterator[tuple[Any, int]], read: Callable[[Any], Tensor] | None = None
+    ) -> Tensor:
+        path, subject = self.stem.with_name(f"{self.stem.name}-{name}.bin"), self.layer.subject
+        weights = chain(subject.parameters(), subject.buffers())
+        # A fine-tuned or a user's network is not the evaluator's own.
+        with self.evaluator.leaving_no_trace(), evaluation_mode(subject):
+            return stored_features(path, batches, read or (lambda inputs: self.layer.read(inputs)[1]), weights)
 
     def _batches(self, remark: str, positions: Tensor | None) -> Iterator[tuple[Batch, Tensor]]:
         data = self.evaluator.data

@@ -20,7 +20,7 @@ from lightning_robust._passes import seed_generators
 from lightning_robust.privacy._statement import repair_caveat
 from lightning_robust.protocols import is_private
 from lightning_robust.tasks import Task
-from lightning_robust.workflows._subject import Subject
+from lightning_robust.workflows._subject import Subject, restore_encoders
 from lightning_robust.workflows.audit import judge
 from lightning_robust.workflows.audit._measure import progress_bars
 from lightning_robust.workflows.audit._scorecards import built_in_scorecard
@@ -110,11 +110,8 @@ def repair(
             "`corruptions` and `attack_budget`; `audit` writes configs that train afresh for those."
         )
     steps = None if fine_tune_steps is None else whole_number("fine_tune_steps", fine_tune_steps)
-    is_attacked = attack_budget is not None or "robust" in objective
-    # Withstanding an attack always costs clean accuracy.
-    texts = () if constraints is None and is_attacked else constraints
     known = choose_checks(["all", Slices()], built_in_scorecard(chosen_task))[0]
-    given = None if texts is None else read_thresholds(texts, known, has_baseline=True)
+    given = None if constraints is None else read_thresholds(constraints, known, has_baseline=True)
     settings = {
         "corruptions": QUICK_CORRUPTIONS if corruptions is None else corruptions,
         "severity": severity,
@@ -135,6 +132,8 @@ def repair(
     asked = [name for name, is_given in (("corrupted", corruptions), ("attacked", attack_budget)) if is_given]
 
     with _reserved(output_dir) as folder, _leaving_no_trace(seed, device), progress_bars(verbose) as bars:
+        # The copy has no Trainer, whose DataModule may be all that knows how the training data was divided.
+        restore_encoders([Subject(model)], data, training=True)
         splits = Splits(
             working,
             data,
@@ -155,7 +154,7 @@ def repair(
         ).best()
         search, diagnosis, layer = selection.search, selection.diagnosis, selection.layer
         gates = selection.gates
-        texts = [own.text for own in gates] if texts is None else texts
+        texts = [own.text for own in gates] if constraints is None else constraints
         attempts, chosen = ([], None) if search is None else (search.attempts, search.chosen())
         is_changed = chosen is not None and chosen is not attempts[0]
         repaired = chosen.build() if chosen is not None else copy_of(working)
@@ -166,11 +165,15 @@ def repair(
         measurement = measure_pair(splits, repaired, layer, shared_head, checks, bars)
         fix = next(own for own in trials if own["chosen"]) if is_changed else None
         record = _record(diagnosis.objective, fix, selection)
-        files = save_model(repaired, measurement, record, folder) if is_changed else {}
         after = judge(measurement, thresholds=texts, name="repaired", baseline_name="original", next_step="")
+        leaks = splits.leaks(working)
+        for name in _FILES:
+            # An earlier run's model would pass for this one's, and its verdict for this model's.
+            (folder / name).unlink(missing_ok=True)
+        files = save_model(repaired, measurement, record, folder) if is_changed else {}
         after = write_files(after, measurement, folder / "audit", None)
         options = {"objective": objective, "effort": effort, "constraints": [own.text for own in gates]}
-        options |= {"fixes": [own for own in tried if isinstance(own, str)], "head": head, "fine_tune_steps": steps}
+        options |= {"fixes": tried, "head": head, "fine_tune_steps": steps}
         options |= {"corruptions": corruptions, "severity": severity, "attack_budget": attack_budget}
         options |= {"max_samples": max_samples, "mean": mean, "std": std, "seed": seed}
         options |= {} if task is None else {"task": task_name(chosen_task) or task}
@@ -181,7 +184,7 @@ def repair(
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
             "model": layer.subject.describe(None),
             "data": {**measurement.data, "validation_samples": selection.validation.data.size},
-            **decide(after, diagnosis.objective, trials, splits.leaks(working)),
+            **decide(after, diagnosis.objective, trials, leaks["test"]),
             "objective": diagnosis.objective,
             "findings": [finding["title"] for finding in diagnosis.report.findings],
             "fix": fix,
@@ -189,12 +192,15 @@ def repair(
             "constraints": after.figures["thresholds"],
             "worse_off": worse_off(after),
             "trials": trials,
-            "notes": [*splits.notes, *selection.notes, *measurement.notes, *_privacy_notes(working, record, fix)],
+            "notes": [
+                *splits.notes,
+                *(f"Validation data: {note}" for note in leaks["val"]),
+                *selection.notes,
+                *(note for note in measurement.notes if note not in leaks["test"] or not fix),
+                *_privacy_notes(working, record, fix),
+            ],
             "files": {**files, "audit": "audit/audit.html"},
         }
-        for stale in {CHECKPOINT, WEIGHTS} - set(files.values()):
-            # An earlier run's model would pass for this one's.
-            (folder / stale).unlink(missing_ok=True)
         write_text(
             folder / "repair.html",
             render_page(figures, after.figures, gates, is_wrapped=type(repaired) is not type(model)),

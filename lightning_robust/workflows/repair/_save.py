@@ -15,7 +15,7 @@ from lightning_robust.config import Spec
 from lightning_robust.config._arguments import NotPlainError, describe
 from lightning_robust.methods import ERM, RobustModule
 from lightning_robust.models._adjusted import AdjustedLogits
-from lightning_robust.protocols import source_backed
+from lightning_robust.protocols import is_private, source_backed
 from lightning_robust.workflows.audit._measure import Measurement
 from lightning_robust.workflows.audit._task import task_name
 from lightning_robust.workflows.repair._last_layer import copy_of
@@ -40,9 +40,12 @@ def save_config(origin: Mapping[str, Any], datamodule: Any, options: Mapping[str
     """`origin` holds the flags that name the original model, if it came from files."""
     data = _described(datamodule)
     missing = [*(["--ckpt_path of the original model"] * (not origin)), *(["--data"] * (data is None))]
+    named = [fix for fix in options["fixes"] if isinstance(fix, str)]
+    own = [type(fix).__name__ for fix in options["fixes"] if not isinstance(fix, str)]
     comment = f"# lightning-robust repair --config {CONFIG}\n"
     comment += f"# Python objects have no name here, so add {' and '.join(missing)}.\n" if missing else ""
-    config = {**origin, **({} if data is None else {"data": data}), **describe(options)}
+    comment += f"# The run also tried {', '.join(own)}, which only Python can pass.\n" if own else ""
+    config = {**origin, **({} if data is None else {"data": data}), **describe({**options, "fixes": named})}
     write_text(folder / CONFIG, comment + yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
     return CONFIG
 
@@ -55,7 +58,8 @@ def _as_method(model: nn.Module, measurement: Measurement) -> RobustModule:
     module.build({"class_names": names, "input_shape": measurement.inputs.shape or None})
     module.record.adjusts_logits = model.adjustment.in_features if isinstance(model, AdjustedLogits) else 0
     if (data := source_backed(measurement.datamodule)) is not None:
-        module.record.source_state, module.record.split = data.state_dict(), data.record_split(private=False)
+        module.record.source_state = data.state_dict()
+        module.record.split = data.record_split(private=is_private(model))
     return module
 
 

@@ -16,12 +16,12 @@ from lightning_robust.tasks import Multilabel
 from lightning_robust.workflows.audit import Evaluator, judge
 from lightning_robust.workflows.audit._thresholds import Threshold
 from lightning_robust.workflows.repair._candidates import Candidate
-from lightning_robust.workflows.repair._diagnosis import CLEAN_CHECKS, Diagnosis, diagnose
+from lightning_robust.workflows.repair._diagnosis import CHECK_OF, CLEAN_CHECKS, Diagnosis, diagnose
 from lightning_robust.workflows.repair._fine_tune import FineTuning
 from lightning_robust.workflows.repair._head_fixes import NO_CHANGE, Problem
 from lightning_robust.workflows.repair._last_layer import LastLayer
 from lightning_robust.workflows.repair._own_fixes import Fix, apply_fix
-from lightning_robust.workflows.repair._reading import Reader
+from lightning_robust.workflows.repair._reading import Reader, require_same_order
 from lightning_robust.workflows.repair._samples import FOLDS, Samples, assign_folds
 from lightning_robust.workflows.repair._scoring import FIGURES
 from lightning_robust.workflows.repair._search import Network, Search, suitable_fixes
@@ -88,6 +88,9 @@ class Selection:
         """The constraints that apply."""
         if self.constraints is not None:
             return self.constraints
+        if self._condition == "attacked" and ("attacked" in self.asked or self.objective != "auto"):
+            # Withstanding an attack always costs clean accuracy, and the user has asked for it.
+            return []
         return [self.strategy.default_constraint(self.diagnosis.objective, self.diagnosis.report)]
 
     def best(self) -> "Selection":
@@ -101,6 +104,11 @@ class Selection:
     def search(self) -> Search | None:
         """Every attempt, or None if there is nothing to fix."""
         objective = self.diagnosis.objective
+        for condition in self.asked:
+            if not self.diagnosis.has_measured(condition):
+                section = CHECK_OF[condition]
+                reason = self.diagnosis.report.figures[section]["skipped"]
+                raise ValueError(f"The {section} that were asked for cannot be measured on this data. {reason}")
         self._note_limits(objective)
         if objective is None:
             return None
@@ -181,7 +189,9 @@ class Selection:
         reader, val = self._reader(self.validation, layer, f"{name}-val"), self._sliced_validation
         if made_by is not None:
             # Slices stay where the original's features put them.
-            val = val.with_features(reader.clean().features)
+            again = reader.clean()
+            require_same_order(again.target, val.target)
+            val = val.with_features(again.features)
         for condition in sorted({self._condition, *self._constrained_conditions} - {"clean"}):
             if self.diagnosis.has_measured(condition):
                 is_attack, steps = condition == "attacked", self.validation.settings.attack_steps
@@ -239,6 +249,9 @@ class Selection:
 
         def fitted(evaluator: Evaluator, positions: torch.Tensor | None = None) -> Network:
             layer = self._last_layer(apply_fix(fix, evaluator, positions))
+            # What it has learnt need not be in its weights, so no earlier fit's features can be trusted.
+            for path in self.folder.glob(f"{stem}-*"):
+                path.unlink()
             return self._network(layer, stem, Candidate.fixed(name, {}, layer.original, fix.fits_on))
 
         outcome = None
@@ -253,7 +266,7 @@ class Selection:
 
     def _require_measurable(self, objective: str) -> None:
         if self.diagnosis.report.summary[objective]["count"] == 0:
-            section = {"corrupted": "corruptions", "attacked": "attacks"}.get(self._condition, "groups")
+            section = CHECK_OF.get(self._condition, "groups")
             reason = self.diagnosis.report.figures[section].get("skipped", "It needs at least two groups.")
             raise ValueError(f"`objective` is {objective}, which cannot be measured on this data. {reason}")
 
@@ -274,13 +287,17 @@ class Selection:
         if FINE_TUNE not in self.fixes and self.diagnosis.kinds & {"attack", "tail_attack"}:
             notes.append("No change of the last layer withstands an attack. That takes effort='fine_tune'.")
         if objective is None:
+            inputs = self.validation.inputs
+            if len(inputs.shape) == 3 and inputs.is_float and not inputs.are_pixels:
+                notes.append(f"No corruption was tried. {inputs.why_not_images}")
             return
         if is_private(self.model):
             notes.append("The model is private, so its training data was not read, and it was not fine-tuned.")
         elif not self.splits.has_train:
             notes.append("There is no training data, so only fixes that need none were tried.")
         if not self.layer.is_found:
+            source = "one nn.Linear layer" if self.head is None else f"an nn.Linear layer called {self.head!r}"
             notes.append(
-                "The outputs do not come straight from one nn.Linear layer, so the head fixes could only remap them, "
-                "in a layer on top. If there is such a layer, name it with `head=`."
+                f"The outputs do not come straight from {source}, so the head fixes could only remap them, in a layer "
+                "on top. If there is such a layer, name it with `head=`."
             )

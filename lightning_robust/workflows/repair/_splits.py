@@ -1,12 +1,15 @@
 """Which samples train, which choose and which prove."""
 
 from collections.abc import Mapping
+from itertools import chain, islice
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.data import RandomSampler, WeightedRandomSampler
 
 from lightning_robust.checkpoint import RunRecord
+from lightning_robust.evaluation import LoaderView
 from lightning_robust.methods import RobustModule
 from lightning_robust.methods._same_data import held_out_notes, record_loaders
 from lightning_robust.protocols import is_private, source_backed
@@ -17,6 +20,9 @@ from lightning_robust.workflows.repair._samples import assign_folds
 
 Split = Literal["train", "val", "test"]
 _SPLITS: tuple[Split, ...] = ("train", "val", "test")
+_HELD_OUT: tuple[Literal["val", "test"], ...] = ("val", "test")
+# A sampler of the user's own may never end.
+_MOST_DRAWS_PER_SAMPLE = 10
 
 
 class Splits:
@@ -37,7 +43,7 @@ class Splits:
             raise ValueError(f"`data` has the key {unknown[0]!r}. Give its loaders under 'train', 'val' and 'test'.")
         else:
             self._data = {split: data[split] for split in _SPLITS if data.get(split) is not None}
-        held_out = [split for split in _SPLITS[1:] if split in self._data]
+        held_out = [split for split in _HELD_OUT if split in self._data]
         if not held_out:
             raise ValueError(
                 "A repair is chosen and proved on samples that the model was not trained on, and this data has none. "
@@ -62,8 +68,10 @@ class Splits:
     def evaluator(self, model: nn.Module, split: Split, baseline: nn.Module | None = None) -> Evaluator:
         source = self._halved if self._halved and split != "train" else split
         evaluator = Evaluator(model, self._data[source], baseline=baseline, split=source, **self.options)
+        data = evaluator.data
+        if split == "train" and (drawn := _drawn_positions(data.view)) is not None:
+            data.keep(drawn)
         if self._halved and split != "train":
-            data = evaluator.data
             with evaluator.leaving_no_trace():
                 target, group = data.labels
             cells = target if group is None else group * (target.max() + 1) + target
@@ -72,19 +80,41 @@ class Splits:
             data.keep((halves == (split == "test")).nonzero()[:, 0])
         return evaluator
 
-    def leaks(self, model: nn.Module) -> list[str]:
-        """Reasons to believe that the test samples are not held out. This library's DataModules see to that."""
+    def leaks(self, model: nn.Module) -> dict[str, list[str]]:
+        """Reasons to believe that the samples that choose (``val``) or prove (``test``) are not held out."""
+        records = Subject(model).records
         if source_backed(self.datamodule) is not None:
-            return []
-        loaders = {
-            split: data if self.datamodule is None else getattr(data, f"{split}_dataloader")()
-            for split, data in self._data.items()
-        }
-        test, records = loaders.pop(self._halved or "test"), [model.record] if isinstance(model, RobustModule) else []
-        if loaders:
-            train, val = (*loaders.values(), None)[:2]
-            records.append(RunRecord(split=record_loaders(None, train, val)))
-        return held_out_notes(records, None, test, "test")
+            # It keeps the splits apart itself, and only an earlier repair's record says more.
+            found = {"val": held_out_notes([RunRecord(repairs=own.repairs) for own in records], None, [], "val")}
+        else:
+            # Even a count of a private model's training samples would be outside its ledger.
+            found, earlier = {}, [self._loader("train")] if self.has_train and not is_private(model) else []
+            for split in (own for own in _HELD_OUT if own in self._data):
+                seen = [RunRecord(split=record_loaders(None, loader, None)) for loader in earlier]
+                earlier.append(self._loader(split))
+                found[split] = held_out_notes([*records, *seen], None, earlier[-1], split)
+        if self._halved:
+            return {"val": [], "test": found.get(self._halved, [])}
+        return {split: found.get(split, []) for split in _HELD_OUT}
+
+    def _loader(self, split: Split) -> Any:
+        return self._data[split] if self.datamodule is None else getattr(self.datamodule, f"{split}_dataloader")()
+
+
+def _drawn_positions(view: LoaderView) -> Tensor | None:
+    """The samples that a training loader draws, unless that is all. Its sampler may be what holds the others out."""
+    if not view.is_indexed or LoaderView.as_served(loader := view.loader).is_indexed:
+        return None
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    if type(sampler) is RandomSampler:
+        return None
+    if type(sampler) is WeightedRandomSampler:
+        rows = sampler.weights.nonzero()[:, 0]
+    else:
+        draws = islice(chain.from_iterable(loader.batch_sampler), _MOST_DRAWS_PER_SAMPLE * len(loader.dataset))
+        rows = torch.tensor([int(row) for row in draws], dtype=torch.long)
+    is_drawn = torch.isin(torch.tensor(view.rows), rows)
+    return None if is_drawn.all() else is_drawn.nonzero()[:, 0]
 
 
 def _splits_of(datamodule: Any, model: nn.Module) -> list[Split]:

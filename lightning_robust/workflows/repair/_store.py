@@ -15,14 +15,19 @@ MEMORY_BYTES = 2**30
 _KEY_BYTES = 32
 
 
-def stored_features(path: Path, batches: Iterable[tuple[Any, int]], compute: Callable[[Any], Tensor]) -> Tensor:
+def stored_features(
+    path: Path, batches: Iterable[tuple[Any, int]], compute: Callable[[Any], Tensor], weights: Iterable[Tensor] = ()
+) -> Tensor:
     """The rows that `compute` gives for each batch of inputs, which comes with its size.
 
-    An earlier run's rows are reused for as long as the inputs are the same bytes. The first batch is always computed,
-    and its result is part of every key, so rows from another network or other preprocessing are not.
+    An earlier run's rows are reused for as long as the inputs and the `weights` are the same bytes. The first batch is
+    always computed, and its result is part of every key, so rows from other code or other preprocessing are not.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     rows, width, chain = 0, 0, hashlib.sha256()
+    for weight in weights:
+        if weight.layout == torch.strided and not (weight.is_quantized or weight.is_meta):
+            chain.update(_bytes(weight))
     with path.open("a+b") as values, path.with_suffix(".keys").open("a+b") as keys:
         keys.seek(0)
         known, whole = keys.read(), path.stat().st_size
