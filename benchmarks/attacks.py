@@ -1,4 +1,4 @@
-"""What attacks cost: MCAT's step, PGD against torchattacks, and dropping fooled samples in evaluation."""
+"""What attacks cost: MCAT's step, N-FGSM's, PGD against torchattacks, and dropping fooled samples in evaluation."""
 
 import importlib.util
 import sys
@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.harness import Figure, call_seconds, step_seconds
 from lightning_robust import MCAT, AdversarialTraining
-from lightning_robust.attacks import PGD
+from lightning_robust.attacks import NFGSM, PGD
 from lightning_robust.models import build_model, forward_with_features
 
 SHAPE, CLASSES = (3, 32, 32), 100
@@ -20,7 +20,7 @@ def run(device: torch.device) -> Iterator[Figure]:
     torch.manual_seed(0)
     batch_size = 16 if device.type == "cpu" else 128
     images, labels = torch.rand(batch_size, *SHAPE), torch.randint(CLASSES, (batch_size,))
-    yield _mcat_step(images, labels, device)
+    yield from _training_steps(images, labels, device)
     if importlib.util.find_spec("torchattacks"):
         yield _against_torchattacks(images.to(device), labels.to(device), device)
     else:
@@ -28,7 +28,10 @@ def run(device: torch.device) -> Iterator[Figure]:
     yield from _evaluation(device)
 
 
-def _mcat_step(images: Tensor, labels: Tensor, device: torch.device) -> Figure:
+def _training_steps(images: Tensor, labels: Tensor, device: torch.device) -> Iterator[Figure]:
+    def plain(attack: PGD) -> AdversarialTraining:
+        return AdversarialTraining(build_model("resnet32", SHAPE, CLASSES), attack=attack)
+
     def past_warm_up() -> MCAT:
         module = MCAT(build_model("resnet32", SHAPE, CLASSES), generator_steps=10)
         with torch.no_grad():
@@ -38,10 +41,11 @@ def _mcat_step(images: Tensor, labels: Tensor, device: torch.device) -> Figure:
         module.warmup_epochs = 0
         return module
 
-    methods = {"PGD-AT": lambda: AdversarialTraining(build_model("resnet32", SHAPE, CLASSES)), "MCAT": past_warm_up}
+    methods = {"PGD-AT": lambda: plain(PGD()), "N-FGSM": lambda: plain(NFGSM()), "MCAT": past_warm_up}
     loader = DataLoader(TensorDataset(images, labels), len(labels))
     seconds = step_seconds(methods, loader, device, steps=2, rounds=3)
-    return Figure("MCAT step ÷ PGD-AT step, ResNet-32, 100 classes", seconds["MCAT"] / seconds["PGD-AT"], at_most=1.15)
+    yield Figure("PGD-10 training step ÷ N-FGSM step, ResNet-32", seconds["PGD-AT"] / seconds["N-FGSM"], at_least=4.0)
+    yield Figure("MCAT step ÷ PGD-AT step, ResNet-32, 100 classes", seconds["MCAT"] / seconds["PGD-AT"], at_most=1.15)
 
 
 def _against_torchattacks(images: Tensor, labels: Tensor, device: torch.device) -> Figure:

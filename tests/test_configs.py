@@ -112,7 +112,8 @@ def build_networks(config):
     for method in methods_of(config):
         module = method.build(LightningModule)
         # A method that adapts its network may read the weights, so that one gets real ones.
-        with torch.device("meta" if type(module).adapt_model is RobustModule.adapt_model else "cpu"):
+        is_adapted = type(module).adapt_model is not RobustModule.adapt_model or module.network_spec.cosine_scale
+        with torch.device("cpu" if is_adapted else "meta"):
             network = module.build(facts, download=False).model.eval()
             assert network(torch.zeros(2, *facts.input_shape)).shape == (2, facts.num_classes)
 

@@ -2,6 +2,7 @@
 
 from lightning_robust.attacks._autoattack import AutoAttack
 from lightning_robust.attacks._base import Attack, AttackResult
+from lightning_robust.attacks._nfgsm import NFGSM
 from lightning_robust.attacks._pgd import FGSM, PGD
 
-__all__ = ["FGSM", "PGD", "Attack", "AttackResult", "AutoAttack"]
+__all__ = ["FGSM", "NFGSM", "PGD", "Attack", "AttackResult", "AutoAttack"]

@@ -9,30 +9,37 @@ _KEY_MODULUS = 1_073_741_789  # The largest prime under 2³⁰, which keeps the 
 
 
 class Ball:
-    """Everything within `eps` of each row of `centre`, and inside `bounds`."""
+    """Everything within `eps` of each row of `centre`, and inside `bounds`. `scales` multiply each row's lengths."""
 
-    def __init__(self, centre: Tensor, eps: float, norm: str, bounds: tuple[float, float] | None) -> None:
+    def __init__(
+        self, centre: Tensor, eps: float, norm: str, bounds: tuple[float, float] | None, scales: Tensor | None = None
+    ) -> None:
         self.centre, self.eps, self.norm, self.bounds = centre, eps, norm, bounds
+        self.scales = None if scales is None else scales.to(centre).view(-1, *[1] * (centre.ndim - 1))
+        self._radius = eps if self.scales is None else eps * self.scales
         if norm == "linf":
-            self._lower, self._upper = self._clip(centre - eps), self._clip(centre + eps)
+            self._lower, self._upper = self._clip(centre - self._radius), self._clip(centre + self._radius)
 
     def select(self, rows: Tensor) -> "Ball":
-        return Ball(self.centre[rows], self.eps, self.norm, self.bounds)
+        return Ball(
+            self.centre[rows], self.eps, self.norm, self.bounds, None if self.scales is None else self.scales[rows]
+        )
 
     def project(self, points: Tensor) -> Tensor:
         if self.norm == "linf":
             return points.clamp(self._lower, self._upper)
         offsets = points - self.centre
-        return self._clip(self.centre + offsets * (self.eps / _lengths(offsets)).clamp(max=1))
+        return self._clip(self.centre + offsets * (self._radius / _lengths(offsets)).clamp(max=1))
 
     def step(self, points: Tensor, gradient: Tensor, size: float) -> Tensor:
         """The steepest move of length `size`, projected. A NaN in `gradient` counts as zero."""
         gradient = gradient.nan_to_num()
         if self.norm == "linf":
-            return torch.add(points, gradient.sign_(), alpha=size, out=gradient).clamp_(self._lower, self._upper)
+            direction = self._scaled(gradient.sign_())
+            return torch.add(points, direction, alpha=size, out=gradient).clamp_(self._lower, self._upper)
         # Squaring a tiny gradient would underflow, and a huge one overflow.
         gradient = gradient / _lengths(gradient, math.inf)
-        return self.project(points.add(gradient / _lengths(gradient), alpha=size))
+        return self.project(points.add(self._scaled(gradient / _lengths(gradient)), alpha=size))
 
     def uniform_start(self, generator: torch.Generator) -> Tensor:
         """One point per row, uniform in the ball before it is clipped to the bounds."""
@@ -42,7 +49,7 @@ class Ball:
             direction = self._normal(generator)
             radius = self._uniform(generator, (1,) * (self.centre.ndim - 1)) ** (1 / self.centre[0].numel())
             offsets = direction / _lengths(direction) * radius
-        return self.project(self.centre.add(offsets, alpha=self.eps))
+        return self.project(self.centre.add(self._scaled(offsets), alpha=self.eps))
 
     def normal_start(self, generator: torch.Generator, deviation: float) -> Tensor:
         return self.project(self.centre.add(self._normal(generator), alpha=deviation))
@@ -54,6 +61,9 @@ class Ball:
         rounded = points.to(dtype)
         outside = (rounded - self.centre).abs() > (points - self.centre).abs()
         return torch.where(outside, rounded.nextafter(self.centre.to(dtype)), rounded)
+
+    def _scaled(self, offsets: Tensor) -> Tensor:
+        return offsets if self.scales is None else offsets * self.scales
 
     def _clip(self, points: Tensor) -> Tensor:
         return points if self.bounds is None else points.clamp_(*self.bounds)

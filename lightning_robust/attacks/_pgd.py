@@ -100,6 +100,7 @@ class PGD(Attack):
         *,
         start_noise: float | None = None,
         check_inputs: bool = True,
+        budgets: Tensor | None = None,
     ) -> Tensor:
         """Ascend an objective of your own in place of `loss`.
 
@@ -109,10 +110,13 @@ class PGD(Attack):
             objective: Maps the logits to one value per sample.
             start_noise: Start from Gaussian noise of this standard deviation, as TRADES does.
             check_inputs: False skips the check against `bounds`, which waits for the device.
+            budgets: Each sample's budget ``(B,)``, as a multiple of `eps`. Its steps are scaled alike.
         """
         if check_inputs:
             self._check_inputs(inputs)
-        return self._best_start(model, inputs, objective, objective, start_noise)
+        if budgets is not None and budgets.shape != inputs.shape[:1]:
+            raise ValueError(f"`budgets` has shape {tuple(budgets.shape)}. Pass one for each of {len(inputs)} samples.")
+        return self._best_start(model, inputs, objective, objective, start_noise, budgets)
 
     def worst_case(
         self, model: Network, inputs: Tensor, objective: Callable[[Tensor], Tensor], *, seed: int = 0
@@ -152,6 +156,11 @@ class PGD(Attack):
     def _step_length(self) -> float:
         return self.eps * max(2.5 / self.steps, 0.25) if self.step_size is None else self.step_size
 
+    @property
+    def _reach(self) -> float:
+        """How far an example to train on may lie from its input."""
+        return self.eps
+
     def _names(self, shape: Sequence[int], num_classes: int) -> tuple[str, ...]:
         name = "fgsm" if isinstance(self, FGSM) else f"pgd-{self.steps}"
         return (name + "-margin" * (self.loss == "margin") + f"-x{self.restarts}" * (self.restarts > 1),)
@@ -168,6 +177,7 @@ class PGD(Attack):
         objective: Callable[[Tensor], Tensor],
         rank: Callable[[Tensor], Tensor],
         start_noise: float | None,
+        budgets: Tensor | None = None,
     ) -> Tensor:
         def logits_at(points: Tensor) -> Tensor:
             logits = model(points.to(inputs.dtype))
@@ -176,7 +186,7 @@ class PGD(Attack):
         with isolated(model, inputs.device, full_precision=False):
             if self.eps == 0 or len(inputs) == 0:
                 return inputs.detach().clone()
-            ball = Ball(at_least_fp32(ordinary(inputs)), self.eps, self.norm, self.bounds)
+            ball = Ball(at_least_fp32(ordinary(inputs)), self._reach, self.norm, self.bounds, budgets)
             generator = torch.Generator().manual_seed(int(torch.randint(2**62, (), device="cpu")))
             best, best_rank = ball.centre, ball.centre.new_full((len(inputs),), -torch.inf)
             for _ in range(self.restarts):

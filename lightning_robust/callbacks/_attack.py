@@ -16,7 +16,8 @@ from lightning_robust._checks import indices_in_range, one_of, whole_number
 from lightning_robust._distributed import gather_objects
 from lightning_robust._labels import hard_labels
 from lightning_robust._passes import forked_rng
-from lightning_robust.attacks import PGD, Attack
+from lightning_robust.attacks import NFGSM, PGD, Attack
+from lightning_robust.attacks._nfgsm import TRAINING_ONLY
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._clean_reference import prepare_batch
 from lightning_robust.callbacks._evaluation import EvaluationCallback, current_evaluation, unpack_for
@@ -73,6 +74,8 @@ class AttackEvaluation(EvaluationCallback):
         super().__init__()
         if attack is not None and not isinstance(attack, Attack):
             raise TypeError(f"`attack` is a {type(attack).__name__}. Pass a PGD, FGSM or AutoAttack object.")
+        if isinstance(attack, NFGSM):
+            raise TypeError(TRAINING_ONLY)
         self.attack = PGD(steps=20) if attack is None else attack
         self._has_default_attack = attack is None
         self.max_samples = None if max_samples is None else whole_number("max_samples", max_samples)

@@ -386,7 +386,7 @@ class TaskModule(LightningModule):
         source = {"model": network}
         if spec.name is not None:
             source = {"model": spec.name, "pretrained": spec.pretrained, "model_options": spec.options}  # type: ignore[dict-item]
-            if type(trained).adapt_model is not TaskModule.adapt_model:
+            if type(trained).adapt_model is not TaskModule.adapt_model or spec.cosine_scale is not None:
                 record.adapted_by.append({"class_path": record.class_path, "init_args": dict(trained.hparams)})
         module = cls(**{**source, "task": trained.task, "head": spec.head, "adapter": spec.adapter, **kwargs})
         if spec.adapter is not None and module.network_spec.adapter is None:
@@ -408,7 +408,8 @@ class TaskModule(LightningModule):
                 method = trusted_class(earlier["class_path"])
             except NotPlainError as error:
                 raise ValueError(f"This network's layers were changed by {error}. Import that class first.") from None
-            network = method(**revive_arguments(earlier["init_args"], {}, ())[0]).adapt_model(network)
+            module = method(**revive_arguments(earlier["init_args"], {}, ())[0])
+            network = module.adapt_model(module.network_spec.with_own_head(network))
         return network
 
 

@@ -1,23 +1,26 @@
 """Adversarial training (Madry et al., 2018), with adversarial weight perturbation (Wu et al., 2020)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Unpack
+from typing import Literal, Unpack, cast
 
 import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_robust._checks import number
+from lightning_robust._checks import number, one_of
 from lightning_robust._passes import forked_rng, frozen_statistics
 from lightning_robust._precision import at_least_fp32
 from lightning_robust.attacks import PGD
-from lightning_robust.attacks._objectives import margin, soft_margin, two_logits
+from lightning_robust.attacks._isolation import isolated
+from lightning_robust.attacks._objectives import is_right, margin, soft_margin, two_logits
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._attack import AttackEvaluation
 from lightning_robust.callbacks._evaluation import log_figures
+from lightning_robust.config._arguments import describe
 from lightning_robust.losses import BalancedSoftmaxLoss
+from lightning_robust.methods._class_budgets import AdaptiveBudgets, FixedBudgets
 from lightning_robust.methods.base import MethodOptions, RobustModule
 from lightning_robust.metrics._geometry import smallest_class_angle
 from lightning_robust.penalties._simplex import class_vectors
@@ -34,6 +37,8 @@ class AdversarialOptions(MethodOptions, total=False):
 
     attack: PGD | None
     weight_perturbation: float
+    class_budgets: Literal["adaptive"] | Sequence[float] | None
+    least_budget: float
 
 
 class AdversarialTraining(RobustModule):
@@ -45,9 +50,13 @@ class AdversarialTraining(RobustModule):
 
     Args:
         model: A network or the name of one.
-        attack: Finds the examples; 10 steps of PGD at 8/255 by default.
+        attack: Finds the examples; 10 steps of PGD at 8/255 by default. `NFGSM` takes one step.
         weight_perturbation: AWP's γ, usually 0.01. Each weight tensor of rank 2 or more moves by γ·‖W‖ along
             its unit gradient, and the gradient taken there updates the weights. At 0 there is no such step.
+        class_budgets: Train each class at its own multiple of the attack's `eps`; evaluation stays at `eps`. Give one
+            number per class, or ``adaptive`` for CFA's rule (Wei et al., 2023): `least_budget` plus the class's
+            accuracy on the last epoch's adversarial examples, and 1 at first. That costs one more forward pass.
+        least_budget: λ₁, the adaptive multiple of a class that is always fooled.
     """
 
     def __init__(
@@ -56,18 +65,35 @@ class AdversarialTraining(RobustModule):
         *,
         attack: PGD | None = None,
         weight_perturbation: float = 0.0,
+        class_budgets: Literal["adaptive"] | Sequence[float] | None = None,
+        least_budget: float = 0.5,
         **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
         if attack is not None and not isinstance(attack, PGD):
             raise TypeError(
-                f"`attack` is a {type(attack).__name__}, but training needs a PGD or FGSM object. "
+                f"`attack` is a {type(attack).__name__}, but training needs a PGD, FGSM or NFGSM object. "
                 "To evaluate with another attack, give it to `callbacks.AttackEvaluation`."
             )
         self.attack = PGD() if attack is None else attack
         self.weight_perturbation = number("weight_perturbation", weight_perturbation, at_least=0)
         if self.attack.loss == "margin" and not isinstance(self.task, Multiclass | Binary):
             raise ValueError("A margin needs one class per sample. Leave out the attack's `loss`.")
+        self.class_budgets, self.least_budget = class_budgets, number("least_budget", least_budget, at_least=0)
+        self.budgets: FixedBudgets | AdaptiveBudgets | None = None
+        if isinstance(class_budgets, str):
+            one_of("class_budgets", class_budgets, ("adaptive",))
+            self.budgets = AdaptiveBudgets(self.least_budget)
+        elif class_budgets is not None:
+            self.budgets = FixedBudgets(describe(class_budgets))
+        if self.budgets is not None and not isinstance(self.task, Multiclass | Binary):
+            raise ValueError("`class_budgets` needs one class per sample. Leave it out.")
+
+    @property
+    def training_budgets(self) -> Tensor:
+        """The ε at which each class is trained now, ``(K,)``."""
+        multiples = torch.ones(self.facts.num_classes) if self.budgets is None else self.budgets.multiples
+        return self.attack.eps * multiples
 
     @classmethod
     def serves(cls, task: str | Task) -> bool:
@@ -77,9 +103,18 @@ class AdversarialTraining(RobustModule):
         if getattr(getattr(self.trainer, "datamodule", None), "modality", None) == "text":
             raise ValueError(f"{type(self).__name__} needs continuous inputs, and the data is text. {TOKEN_METHODS}")
         super().setup(stage)
+        if stage == "fit" and self.budgets is not None:
+            self.budgets.prepare(self.facts.num_classes)
+
+    def on_train_epoch_start(self) -> None:
+        super().on_train_epoch_start()
+        if isinstance(self.budgets, AdaptiveBudgets):
+            self.budgets.start_epoch()
 
     def training_loss(self, batch: Batch) -> Tensor:
         adversarial = batch._replace(inputs=self.adversarial_examples(batch))
+        if isinstance(self.budgets, AdaptiveBudgets):
+            self._count_withstood(self.budgets, adversarial)
         if self.weight_perturbation == 0:
             return self.adversarial_loss(batch, adversarial, update=True)
         perturbed = self._perturb_weights(self.adversarial_loss(batch, adversarial, update=False))
@@ -139,7 +174,20 @@ class AdversarialTraining(RobustModule):
             start_noise=start_noise,
             # On an accelerator the check waits for the device, so it runs in the first epoch only.
             check_inputs=self.device.type == "cpu" or self.current_epoch == 0,
+            budgets=self._sample_budgets(batch.target),
         )
+
+    def _sample_budgets(self, target: Tensor) -> Tensor | None:
+        if self.budgets is None or not len(multiples := self.budgets.multiples):
+            return None
+        # The task explains a label that is out of range, at the attack's first pass.
+        return multiples[cast(Tensor, self.task.classes(target)).long().clamp(0, len(multiples) - 1)]
+
+    def _count_withstood(self, budgets: AdaptiveBudgets, adversarial: Batch) -> None:
+        with isolated(self.model, self.device, full_precision=False), torch.no_grad():
+            logits = self.task.outputs(self.model, adversarial.inputs)
+        labels = cast(Tensor, self.task.classes(adversarial.target)).long()
+        budgets.count(labels, is_right(two_logits(logits) if isinstance(self.task, Binary) else logits, labels))
 
     def _second_pass(self, inputs: Tensor) -> Tensor:
         """Logits with a gradient, from a pass that BatchNorm's statistics do not see.
@@ -171,10 +219,13 @@ class AdversarialTraining(RobustModule):
         super()._log_scores()
         if not isinstance(self.task, Multiclass):
             return
-        angle: Tensor | float = torch.nan
+        angle = torch.tensor(torch.nan)
         with suppress(ValueError):  # A network without a linear head has no class vectors.
             angle = smallest_class_angle(class_vectors(self.model, self.head))
-        log_figures(self, {"smallest_class_angle": angle})
+        log_figures(self, self._angle_figures(angle))
+
+    def _angle_figures(self, angle: Tensor) -> dict[str, Tensor]:
+        return {"smallest_class_angle": angle}
 
 
 def kl_divergence(reference_logits: Tensor, logits: Tensor) -> Tensor:

@@ -25,10 +25,12 @@ from lightning_robust._lightning import (
 from lightning_robust._passes import forked_rng, frozen_statistics
 from lightning_robust._signatures import show_shared_arguments
 from lightning_robust.batch import Batch
+from lightning_robust.callbacks._attached import attach
 from lightning_robust.checkpoint import RunRecord
 from lightning_robust.checkpoint._arguments import pass_again_message
 from lightning_robust.checkpoint._state import uncompiled_name
 from lightning_robust.losses._base import Criterion, LossFunction, per_sample_losses
+from lightning_robust.methods._class_means import StartFromClassMeans, check_class_means
 from lightning_robust.methods._loss_watch import NON_FINITE_REMEDY, LossWatch
 from lightning_robust.methods._overrides import watch_overrides
 from lightning_robust.methods._own_step import closure_of, run_own_optimizers, run_own_step
@@ -72,6 +74,7 @@ class MethodOptions(TypedDict, total=False):
     model_options: dict[str, Any] | None
     adapter: Adapter | None
     checkpoint_weights: Literal["all", "trained"]
+    cosine_head: bool | float
 
 
 class RobustModule(TaskModule):
@@ -101,6 +104,9 @@ class RobustModule(TaskModule):
         adapter: Train `models.LoRA()` or `models.BiasOnly()` and the head, and freeze the rest.
         checkpoint_weights: ``trained`` leaves the base model's frozen weights out of checkpoints, and records which
             base that was.
+        cosine_head: Put a cosine head in place of the linear one, and start each class's vector at the mean of its
+            unit features, in one pass over the training data before the first fit. True, or the scale of the logits
+            in place of 25. A method with a cosine head of its own keeps its own scale.
     """
 
     def __init__(
@@ -123,6 +129,7 @@ class RobustModule(TaskModule):
         model_options: dict[str, Any] | None = None,
         adapter: Adapter | None = None,
         checkpoint_weights: Literal["all", "trained"] = "all",
+        cosine_head: bool | float = False,
     ) -> None:
         spec = NetworkSpec(
             model,
@@ -132,6 +139,7 @@ class RobustModule(TaskModule):
             head=head,
             adapter=adapter,
             checkpoint_weights=checkpoint_weights,
+            cosine_head=cosine_head,
         )
         super().__init__(model, spec, task, num_classes)
         self.automatic_optimization = False
@@ -150,6 +158,10 @@ class RobustModule(TaskModule):
         self.criterion: LossFunction = self.task.criterion() if criterion is None else criterion
         self.penalties: Any = nn.ModuleList(penalties)
         check_pieces([criterion, *penalties], self.task)
+        if spec.cosine_scale is not None:
+            check_class_means(self)
+            # Among the weights, so that whatever restores those also says that the head has been started.
+            self.register_buffer("has_class_means", torch.tensor(False))
         self.register_load_state_dict_pre_hook(prepare_for_state)
         self.learning_rate = None if learning_rate is None else number("learning_rate", learning_rate, above=0)
         self.scheduler_interval = one_of("scheduler_interval", scheduler_interval, ("epoch", "step"))
@@ -241,6 +253,8 @@ class RobustModule(TaskModule):
 
     def configure_callbacks(self) -> Sequence[Callback]:
         callbacks = super().configure_callbacks()
+        if self.network_spec.cosine_scale is not None:
+            attach(self.trainer, [StartFromClassMeans()], first=True)
         support_stock_callbacks(self.trainer, self.model)
         self._has_run_seed = False
         # Lightning rejects `gradient_clip_val` and `accumulate_grad_batches` for manual modules, in a check that

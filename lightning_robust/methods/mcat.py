@@ -37,6 +37,12 @@ class MCAT(AdversarialTraining):
     features and frozen. From then on the attack (MS-PGD) ascends ℓ − λ·d, where d(u) = min_z ‖û − G_y(z)‖².
     Evaluation never uses that attack. `test` also logs ``off_manifold_drift``.
 
+    Validation and test log ``class_angle_margin``, sin(θ/2) for the smallest angle θ between class vectors. It
+    certifies one thing: if the head has no bias and class vectors of equal length, a unit feature that points exactly
+    along its class's vector keeps that class under any move shorter than this, in ℓ2. It certifies no input and no ε.
+    That would take a Lipschitz constant L of the unit features (then ε < margin/L), which is not known, and real
+    features lie off their class's vector, where the margin can be zero. Use robust accuracy to judge a network.
+
     Args:
         model: A network or the name of one.
         manifold_weight: λ. At 0 the attack is ordinary PGD; the generators are still fitted, to measure drift.
@@ -146,6 +152,9 @@ class MCAT(AdversarialTraining):
                 self._memory = FeatureMemory()
                 seed_batch(self._run_seed, self.current_epoch, -1, 0, self.device)
                 self._fit_generators(features, labels, logits.shape[1])
+
+    def _angle_figures(self, angle: Tensor) -> dict[str, Tensor]:
+        return {**super()._angle_figures(angle), "class_angle_margin": (angle.deg2rad() / 2).sin()}
 
     def _fit_generators(self, features: Tensor, labels: Tensor, num_classes: int) -> None:
         # With no finite feature the loss is not finite either, and the loop says so.

@@ -7,16 +7,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_robust._checks import one_of
+from lightning_robust._checks import number, one_of
 from lightning_robust.facts import DataFacts
 from lightning_robust.models._adapters import Adapter, adapted_layers, adapter_weights
 from lightning_robust.models._build import UnbuiltNetwork, build_model, check_model_name
 from lightning_robust.models._builtin import BUILT_IN
+from lightning_robust.models._cosine import use_cosine_head
 from lightning_robust.models._head import find_heads
 from lightning_robust.models._hugging_face import is_hugging_face, modality_of
 from lightning_robust.models._identity import frozen_digests
 from lightning_robust.models._segmenter import Segmenter
 from lightning_robust.tasks import Task
+
+_COSINE_SCALE = 25.0
 
 
 class NetworkSpec:
@@ -32,6 +35,7 @@ class NetworkSpec:
         head: str | None = None,
         adapter: Adapter | None = None,
         checkpoint_weights: str = "all",
+        cosine_head: bool | float = False,
     ) -> None:
         if isinstance(model, str):
             check_model_name(model, pretrained=pretrained)
@@ -43,6 +47,8 @@ class NetworkSpec:
         self.pretrained, self.options = pretrained, dict(options or {})
         self.freeze_backbone, self.head = freeze_backbone, head
         self.adapter = adapter
+        scale = _COSINE_SCALE if cosine_head is True else cosine_head
+        self.cosine_scale = None if scale is False else number("cosine_head", scale, above=0)
         self.leaves_out_base = one_of("checkpoint_weights", checkpoint_weights, ("all", "trained")) == "trained"
         self._check_base()
         #: The digests of the frozen weights as they were given, if checkpoints are to leave those out.
@@ -91,9 +97,14 @@ class NetworkSpec:
             self._freeze(network)
             if self.leaves_out_base and is_base:
                 self.base_digests = frozenset(frozen_digests(network).values())
-            network = adapt(network)
+            network = adapt(self.with_own_head(network))
             self.is_built = True
         return network
+
+    def with_own_head(self, network: nn.Module) -> nn.Module:
+        """`network`, with a cosine head if one was asked for."""
+        scale = self.cosine_scale
+        return network if scale is None else use_cosine_head(network, head=self.head, scale=scale)
 
     def keep_to_last_head(self, network: nn.Module) -> None:
         """Treat only the last of several heads as the head, as checkpoints of the first format did."""

@@ -214,3 +214,13 @@ def test_bad_arguments_are_named(options):
 def test_a_network_without_a_head_is_refused_before_training():
     with pytest.raises(ValueError, match="head="):
         quiet_trainer().fit(MCAT(nn.Sequential(nn.Conv2d(1, 3, 4), nn.Flatten())), loader())
+
+
+def test_the_margin_is_the_shortest_move_from_a_class_vector_to_another_class():
+    head = nn.Linear(4, 3, bias=False)
+    vectors = head.weight.data = nn.functional.normalize(head.weight.data)
+    normals = vectors[:, None] - vectors
+    to_boundaries = (normals * vectors[:, None]).sum(2) / normals.norm(dim=2)
+    data = torch.utils.data.DataLoader([(torch.rand(4), 0)])
+    (scores,) = quiet_trainer().validate(MCAT(head), data, verbose=False)
+    assert scores["val/class_angle_margin"] == pytest.approx(to_boundaries.nan_to_num(2).min().item(), rel=1e-4)

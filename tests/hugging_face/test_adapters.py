@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import nn
 
-from lightning_robust import ERM, LDAM, SAM
+from lightning_robust import CAR, ERM, LDAM, SAM
 from lightning_robust.cli import main
 from lightning_robust.models import BiasOnly, LoRA, build_model, find_head, forward_with_features
 from lightning_robust.models._adapters import merge_adapters, without_adapters
@@ -177,3 +177,13 @@ trainer: {{max_epochs: 1, accelerator: cpu}}
     assert not any("embeddings" in key for key in torch.load(path)["state_dict"])
     assert main(["export", "--ckpt_path", str(path), "--output_dir", "out", "--onnx", "false"]) == 0
     assert Path("out/tokenizer.json").exists()
+
+
+def test_a_cosine_head_starts_beside_an_adapter_and_loads_without_its_base(named):
+    options = {"pretrained": True, "adapter": LoRA(), "checkpoint_weights": "trained", "cosine_head": True}
+    module, trainer = CAR(named("bert"), **options), quiet_trainer()
+    trainer.fit(module, tiny.loader("bert"))
+    trainer.save_checkpoint("cosine.ckpt")
+    loaded = CAR.load_from_checkpoint("cosine.ckpt").eval()
+    assert loaded.has_class_means and loaded.model.get_classifier().scale == 25
+    torch.testing.assert_close(loaded(tiny.TEXTS), module.eval()(tiny.TEXTS))
