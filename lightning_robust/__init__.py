@@ -13,6 +13,7 @@ _METHODS: list[str] = [
     "CAR",
     "CORAL",
     "ConCutMix",
+    "DPO",
     "DPSGD",
     "ERM",
     "FairReg",

@@ -12,6 +12,9 @@ from lightning_robust._mismatch import advice_for_targets
 
 __all__ = ["Batch", "unpack_batch", "unpack_inputs"]
 
+#: Starts the keys under which a mapping of inputs holds the same samples in another style.
+REWRITTEN = "rewritten_"
+
 _INPUT_KEYS = ("inputs", "input", "image", "images", "img", "pixel_values", "features", "x", "data")
 # A dict with one of these is a Hugging Face batch, all of whose other tensors go to the network by name.
 _KEYWORD_KEYS = ("input_ids", "inputs_embeds", "input_values", "input_features", "pixel_mask")

@@ -20,6 +20,8 @@ from tests.support import ROOT
 CONFIGS = {str(path.relative_to(ROOT / "configs")): path for path in sorted((ROOT / "configs").rglob("*.yaml"))}
 # The digits cannot stand in for these, so test_task_configs.py writes files in each dataset's own layout.
 CONFIGS = {name: path for name, path in CONFIGS.items() if path.parent.name != "tasks"}
+# Nor for pairs of answers, which tests/alignment writes.
+CONFIGS = {name: path for name, path in CONFIGS.items() if path.parent.name != "style_pmh"}
 SHORT = {"max_epochs": 1, "max_steps": -1, "limit_train_batches": 2, "limit_test_batches": 1, "limit_val_batches": 1}
 ON_CPU = {"accelerator": "cpu", "devices": 1, "strategy": "auto", "precision": "32-true", "sync_batchnorm": False}
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}

@@ -5,6 +5,7 @@ from lightning_robust.methods.base import RobustModule
 from lightning_robust.methods.car import CAR
 from lightning_robust.methods.concutmix import ConCutMix
 from lightning_robust.methods.coral import CORAL
+from lightning_robust.methods.dpo import DPO
 from lightning_robust.methods.dpsgd import DPSGD
 from lightning_robust.methods.erm import ERM
 from lightning_robust.methods.fairreg import FairReg
@@ -29,6 +30,7 @@ from lightning_robust.methods.trades import TRADES
 __all__ = [
     "CAR",
     "CORAL",
+    "DPO",
     "DPSGD",
     "ERM",
     "GML",

@@ -326,7 +326,7 @@ class TaskModule(LightningModule):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         attached = getattr(state_dict, "_metadata", {}).get("", {})
-        if attached.get("facts") and not self.network_spec.is_built:
+        if "facts" in attached and not self.network_spec.is_built:
             self.restore(RunRecord.from_dict(attached))
         elif attached.get("split") and strict:
             # The split belongs to the weights, and its hashes to the encoders.
@@ -398,6 +398,11 @@ class TaskModule(LightningModule):
         own = module.record
         module.record = replace(record, class_path=own.class_path, task=own.task, objects=own.objects)
         module.build(_without_counts(trained.facts.known()))
+        if module.network_spec.sizes != spec.sizes:
+            raise ValueError(
+                f"The task {module.task.name!r} needs another head than the trained network has, so its weights would "
+                "be lost. Pass a `task` that keeps the head, such as 'causal_lm' for a language model."
+            )
         if is_private(module) and is_private(trained):
             module.get_submodule("ledger").load_state_dict(trained.get_submodule("ledger").state_dict())
         return module

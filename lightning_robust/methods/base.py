@@ -56,10 +56,9 @@ from lightning_robust.sharpness import PerturbedNetwork
 from lightning_robust.tasks import Task
 
 
-class MethodOptions(TypedDict, total=False):
-    """The keywords of `RobustModule`, for editors to offer in every method's constructor."""
+class OptionsBesideTask(TypedDict, total=False):
+    """`MethodOptions` for a method that has another default task."""
 
-    task: str | Task
     criterion: Criterion | nn.Module | LossFunction | None
     penalties: Sequence[Penalty]
     optimizer: Callable[[Iterable], AdamW] | Callable[[Iterable], Optimizer] | None
@@ -75,6 +74,12 @@ class MethodOptions(TypedDict, total=False):
     adapter: Adapter | None
     checkpoint_weights: Literal["all", "trained"]
     cosine_head: bool | float
+
+
+class MethodOptions(OptionsBesideTask, total=False):
+    """The keywords of `RobustModule`, for editors to offer in every method's constructor."""
+
+    task: str | Task
 
 
 class RobustModule(TaskModule):

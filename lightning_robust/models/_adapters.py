@@ -2,7 +2,8 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -127,6 +128,20 @@ def adapter_weights(network: nn.Module) -> list[nn.Parameter]:
         for name, weight in layer.named_parameters()
         if name.partition(".")[0] in layer.adapter_layer_names
     ]
+
+
+@contextmanager
+def without_adapters(network: nn.Module) -> Iterator[None]:
+    """Inside the block, the layers that peft has wrapped compute what they did before."""
+    layers = [layer for layer in adapted_layers(network) if not layer.disable_adapters]
+    # peft's public switch also sets `requires_grad`, which a sharded network reads in its first pass.
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
 
 
 def merge_adapters(network: nn.Module) -> None:

@@ -138,7 +138,7 @@ class NetworkSpec:
     def _sizes(self, name: str, facts: DataFacts, task: Task) -> tuple[tuple[int, ...], int]:
         # A text has no shape, and a language model has a head of its own.
         if is_hugging_face(name) and modality_of(name, self.options.get("revision")) == "text":
-            return (), 1 if task.name == "causal_lm" else task.num_classes or facts.num_classes
+            return (), 1 if (self.task or task.name) == "causal_lm" else task.num_classes or facts.num_classes
         return facts.input_shape, facts.num_classes
 
     def _freeze(self, network: nn.Module) -> None:

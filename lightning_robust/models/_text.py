@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from lightning_robust.batch import is_text, split_batch
+from lightning_robust.batch import REWRITTEN, is_text, split_batch
 
 IGNORED = -100
 #: Each sample's UTF-8 bytes. As a tensor beside the tokens, the text survives any selection of rows.
@@ -35,7 +35,13 @@ class Tokenizer(nn.Module):
         self.register_buffer("placement", torch.empty(0), persistent=False)
 
     def forward(self, samples: Sequence[Any]) -> dict[str, Tensor]:
-        """Texts give tensors ``(B, T)``; rows of prompt, chosen and rejected give ``(B, 2, T)``."""
+        """Texts give tensors ``(B, T)``; rows of prompt, chosen and rejected give ``(B, 2, T)``.
+
+        Two further texts in a row are the answers in another style, whose tensors have keys of their own.
+        """
+        if not isinstance(samples[0], str) and len(samples[0]) == 5:
+            rewrites = self([(row[0], *row[3:]) for row in samples])
+            return self([row[:3] for row in samples]) | {REWRITTEN + key: own for key, own in rewrites.items()}
         if isinstance(samples[0], str):
             rows = self.tokenizer(list(samples), truncation=True, max_length=self.max_length)["input_ids"]
             tokens = self._padded({"input_ids": [row or [self.pad_id] for row in rows]})

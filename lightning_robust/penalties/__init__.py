@@ -6,6 +6,7 @@ from lightning_robust.penalties._domains import CoralPenalty, InvariancePenalty
 from lightning_robust.penalties._group_gap import GroupGapPenalty
 from lightning_robust.penalties._matching import MatchingPenalty
 from lightning_robust.penalties._simplex import SimplexGeometryPenalty
+from lightning_robust.penalties._style import StylePenalty
 
 __all__ = [
     "ConfusionSpectralPenalty",
@@ -16,4 +17,5 @@ __all__ = [
     "Penalty",
     "SimplexGeometryPenalty",
     "Step",
+    "StylePenalty",
 ]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_robust.models._head import find_head
@@ -42,3 +43,21 @@ def mean_over_positions(values: Tensor, inputs: Any) -> Tensor:
     if values.ndim != 3 or (is_real := real_positions(values, inputs)) is None:
         return values
     return values.masked_fill(~is_real, 0).sum(1) / is_real.sum(1).clamp(min=1)
+
+
+def last_position(values: Tensor, mask: Tensor | None) -> Tensor:
+    """A sequence ``(B, T, D)`` at the last position that `mask` has. Anything else is flattened to ``(B, D)``."""
+    if values.ndim != 3:
+        return values.flatten(1)
+    if mask is None:
+        return values[:, -1]
+    return values.take_along_dim(mask.ne(0).cumsum(1).argmax(1)[:, None, None], 1)[:, 0]
+
+
+def capped(penalty: Tensor, cap: float | None, task_loss: Tensor | None) -> Tensor:
+    """`penalty`, scaled down to at most `cap` times the task loss."""
+    if cap is None or task_loss is None:
+        return penalty
+    # A detached factor keeps the gradient's direction, where `min` would have none while it binds.
+    limit, size = cap * task_loss.detach().abs(), penalty.detach()
+    return penalty * torch.where(size > limit, limit / size, 1.0)

@@ -28,7 +28,7 @@ from lightning_robust.nuisance import Covariance, IsotropicCovariance
 from lightning_robust.nuisance._probes import Probes
 from lightning_robust.nuisance._spectrum import warn_unless_good
 from lightning_robust.penalties._base import Penalty, Step
-from lightning_robust.penalties._features import feature_reader, real_positions, without_padding
+from lightning_robust.penalties._features import capped, feature_reader, real_positions, without_padding
 from lightning_robust.penalties._replay import Replay, uses_batch_statistics
 
 
@@ -190,12 +190,7 @@ class MatchingPenalty(Penalty):
                     moved_by, probe.to(site) if is_real is None else probe.to(site) * is_real, clean
                 )
             drift = drift + sum(change.square().sum() for change in changes) / (len(changes) * len(site))
-        penalty = self.weight * drift
-        if self.cap is not None and task_loss is not None:
-            # A detached factor keeps the gradient's direction, where `min` would have none while it binds.
-            limit, size = self.cap * task_loss.detach().abs(), penalty.detach()
-            penalty = penalty * torch.where(size > limit, limit / size, 1.0)
-        return strength * penalty
+        return strength * capped(self.weight * drift, self.cap, task_loss)
 
     def _changes(self, moved_by: Callable[..., list[Tensor]], probe: Tensor, clean: list[Tensor]) -> list[Tensor]:
         """J·δ for each feature map, exactly or by a finite difference."""

@@ -10,9 +10,20 @@ from torch.nn import functional as F
 from lightning_robust._labels import unwrap_logits
 from lightning_robust._mismatch import advice_for_targets
 from lightning_robust._precision import at_least_fp32
-from lightning_robust.batch import Batch, as_indices, call_network, count_samples, is_text, map_inputs, split_batch
+from lightning_robust.batch import (
+    REWRITTEN,
+    Batch,
+    as_indices,
+    call_network,
+    count_samples,
+    is_text,
+    map_inputs,
+    split_batch,
+)
 from lightning_robust.tasks._base import Columns, Task, worst_group, wrong_outputs, wrong_targets
 
+#: The key under which DPO adds each answer's log-likelihood under its reference to the inputs.
+REFERENCE = "reference_log_likelihood"
 _PAIRS = "The preference task takes two answers per sample: tensors of shape (batch, 2, ...), or texts."
 
 
@@ -22,6 +33,10 @@ class Preference(Task):
     Inputs are ``(B, 2, ...)``, a mapping of such tensors, or a list of (prompt, answer, answer) texts. The chosen
     answer comes first, unless a target ``(B,)`` gives its place. The outputs are the rewards ``(B, 2)``.
     A tie counts as wrong.
+
+    For `penalties.StylePenalty`, a sample also brings its answers in another style: as two more texts, or in a
+    mapping under keys such as ``rewritten_input_ids``. One tensor and its rewrite are ``inputs`` and
+    ``rewritten_inputs``.
 
     >>> Preference().scores(torch.tensor([[1.0, 0.0], [1.0, 1.0]]), torch.tensor([0, 0]))["accuracy"]
     tensor([1., 0.])
@@ -47,15 +62,7 @@ class Preference(Task):
         return as_indices("labels", target, task="preference")
 
     def outputs(self, network: Callable[..., Any], inputs: Any) -> Tensor:
-        if not _are_pairs(inputs):
-            raise ValueError(_PAIRS)
-        if isinstance(inputs, Mapping):
-            inputs = {key: values for key, values in inputs.items() if key != "labels"}
-        if is_text(inputs):
-            answers = ["\n\n".join([*texts[:-2], answer]) for texts in inputs for answer in texts[-2:]]
-        else:
-            answers = map_inputs(lambda values: values.flatten(0, 1), inputs)
-        rewards = unwrap_logits(call_network(network, answers))
+        rewards = unwrap_logits(call_network(network, tokens_only(single_answers(inputs))))
         if not isinstance(rewards, Tensor) or rewards.shape[1:] not in ((), (1,)):
             raise wrong_outputs(self, rewards, "one reward per answer, as from a classifier with num_labels=1")
         return rewards.reshape(-1, 2)
@@ -94,11 +101,45 @@ class Preference(Task):
         return {"prediction": better, "reward_first": first, "reward_second": second}
 
 
+def single_answers(pairs: Any) -> Any:
+    """A row per answer, ``(2B, ...)``, without the rewrites."""
+    if not _are_pairs(pairs):
+        raise ValueError(_PAIRS)
+    if is_text(pairs):
+        return ["\n\n".join([*texts[:3][:-2], answer]) for texts in pairs for answer in texts[:3][-2:]]
+    if isinstance(pairs, Mapping) and any(key.startswith(REWRITTEN) for key in pairs):
+        pairs = _bare({key: values for key, values in pairs.items() if not key.startswith(REWRITTEN)})
+    return map_inputs(lambda values: values.flatten(0, 1), pairs)
+
+
+def rewrites_of(pairs: Any) -> Any:
+    """The same pairs in the other style."""
+    if is_text(pairs) and len(pairs[0]) == 5:
+        return [(texts[0], *texts[3:]) for texts in pairs]
+    if not isinstance(pairs, Mapping) or not (keys := [key for key in pairs if key.startswith(REWRITTEN)]):
+        raise ValueError(
+            "The batch has no rewrites of its answers. Name their columns with Preferences(..., rewrites=[...]), or "
+            f"add tensors such as `{REWRITTEN}input_ids` to the inputs."
+        )
+    return _bare({key.removeprefix(REWRITTEN): pairs[key] for key in keys})
+
+
+def tokens_only(answers: Any) -> Any:
+    """What of `answers` a network takes."""
+    if not isinstance(answers, Mapping):
+        return answers
+    return {key: values for key, values in answers.items() if key not in ("labels", REFERENCE)}
+
+
+def _bare(inputs: dict[str, Any]) -> Any:
+    return inputs["inputs"] if list(inputs) == ["inputs"] else inputs
+
+
 def _are_pairs(inputs: Any) -> bool:
     if isinstance(inputs, Mapping):
-        return all(map(_are_pairs, inputs.values()))
+        return all(_are_pairs(values) for key, values in inputs.items() if not key.endswith(REFERENCE))
     if is_text(inputs):
-        return all(not isinstance(pair, str) and len(pair) in (2, 3) for pair in inputs)
+        return all(not isinstance(pair, str) and len(pair) in (2, 3, 5) for pair in inputs)
     return isinstance(inputs, Tensor) and inputs.ndim > 2 and inputs.shape[1] == 2
 
 

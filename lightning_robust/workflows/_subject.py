@@ -14,7 +14,7 @@ from lightning_robust._mismatch import advice_for_outputs
 from lightning_robust.batch import Batch, call_network, count_samples, map_inputs
 from lightning_robust.checkpoint import RunRecord
 from lightning_robust.evaluation import Predictor
-from lightning_robust.methods import RobustModule
+from lightning_robust.methods import DPO, RobustModule
 from lightning_robust.methods._same_data import restore_data
 from lightning_robust.models._build import UnbuiltNetwork
 from lightning_robust.models._text import encode_batch, encode_inputs, raw_inputs
@@ -74,7 +74,7 @@ class Subject(Predictor):
 
     def detached_copy(self) -> Any:
         """All that predicting needs, in float32, on the CPU and in eval mode."""
-        needed = self.network if type(self.module).forward is RobustModule.forward else self.module
+        needed = self.network if type(self.module).forward in (RobustModule.forward, DPO.forward) else self.module
         trainer = attached_trainer(self.module)
         return copy.deepcopy(needed, {id(trainer): None}).to("cpu", torch.float32).eval()
 

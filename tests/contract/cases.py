@@ -27,7 +27,9 @@ class Case:
     exempt: dict[str, str] = field(default_factory=dict)
 
 
-METHODS = {name: getattr(methods, name) for name in methods.__all__ if name != "RobustModule"}
+EVERY_METHOD = {name: getattr(methods, name) for name in methods.__all__ if name != "RobustModule"}
+#: The others train language models alone, and keep the same promises in `test_language_models.py`.
+METHODS = {name: method for name, method in EVERY_METHOD.items() if method.serves("multiclass")}
 CASES: dict[str, Case] = {}
 
 

@@ -23,8 +23,8 @@ class Texts:
         return [self._rows[row] for row in rows.tolist()]
 
     def fingerprints(self, rows: Tensor) -> Fingerprints:
-        """Letter case and spacing make no new sample, and neither does swapping a pair's answers."""
-        parts = ([row] if isinstance(row, str) else row for row in self[rows])
+        """Letter case and spacing make no new sample, and neither does swapping or rewriting a pair's answers."""
+        parts = ([row] if isinstance(row, str) else row[:3] for row in self[rows])
         texts = ["\0".join(sorted(map(_plain, own))) for own in parts]
         traces = text_hashes(re.sub(r"\W", "", text) or text for text in texts)
         return Fingerprints(text_hashes(texts), True, traces[:, None])

@@ -14,11 +14,11 @@ from lightning_robust import __version__
 from lightning_robust._files import file_digest, locked_folder, require_ours, write_json
 from lightning_robust._lightning import attached_trainer
 from lightning_robust._passes import forked_rng
-from lightning_robust.methods import RobustModule
+from lightning_robust.methods import DPO, RobustModule
 from lightning_robust.methods._discovery import declared_facts
 from lightning_robust.models._adapters import merge_adapters
 from lightning_robust.models._text import find_tokenizer
-from lightning_robust.tasks import Multiclass, Preference, Task
+from lightning_robust.tasks import CausalLM, Multiclass, Preference, Task
 from lightning_robust.tasks._names import as_task
 from lightning_robust.workflows._subject import Subject, restore_encoders
 from lightning_robust.workflows.export._examples import Examples, make_examples
@@ -84,7 +84,8 @@ def export(
     restore_encoders([subject], datamodule)
     facts = {**declared_facts(datamodule, private=True), **subject.facts}
     shape = facts.get("input_shape") if input_shape is None else input_shape
-    task = subject.task if task is None else as_task(task)
+    # What DPO leaves is a language model.
+    task = CausalLM() if isinstance(model, DPO) else subject.task if task is None else as_task(task)
     with (
         locked_folder(output_dir, "model.json") as folder,
         tempfile.TemporaryDirectory(".draft", ".", folder) as name,

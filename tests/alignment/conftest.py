@@ -1,0 +1,1 @@
+from tests.hugging_face.conftest import named  # noqa: F401
