@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TESTS ?= test
 
-.PHONY: demo quick test lint notebooks benchmarks
+.PHONY: demo quick test lint notebooks benchmarks gpu oldest
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning-robust demo
@@ -25,13 +26,23 @@ notebooks: $(VENV)/.installed-dev
 benchmarks: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks
 
+gpu: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks._device_report
+
+# The tests, with every dependency of the library and of its extras at its declared lower bound.
+oldest:
+	mkdir -p $(VENV)-oldest
+	sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -oE '"[^"]+>=[^"]+"' \
+		| sed -E 's/"|\[.*\]//g; s/>=/==/' > $(VENV)-oldest/bounds.txt
+	$(MAKE) $(TESTS) VENV=$(VENV)-oldest PIP_OPTIONS="-c $(VENV)-oldest/bounds.txt"
+
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -e .
+	$(BIN)/pip install $(PIP_OPTIONS) -e .
 	touch $@
 
 # The two peers pin old versions of packages that they work without, so they come without their dependencies.
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install -e ".[dev]"
+	$(BIN)/pip install $(PIP_OPTIONS) -e ".[dev]"
 	$(BIN)/pip install --no-deps dp-accounting torchattacks
 	touch $@
