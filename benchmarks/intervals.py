@@ -149,4 +149,5 @@ def _draw(
         results["attacks"].append(table(hits, correct=hits, robust=robust, masked=np.zeros_like(hits)))
         results["drift"].append(table(hits, hits ^ (luck() < _FLIPS), isotropic=energies))
     clean = results["classes"]
-    return replace(template, clean=clean, results={**results, "groups": clean, "confusions": "Not simulated."})
+    results |= {"groups": clean, "confusions": "Not simulated."}
+    return replace(template, clean=clean, results={**template.results, **results})

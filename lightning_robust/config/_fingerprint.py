@@ -43,6 +43,7 @@ LATER_ARGUMENTS: dict[str, Any] = {
         f"{source}.task": None
         for source in ("Table", "Adult", "Dutch", "CelebA", "CheXpert", "FairFace", "LFW", "UTKFace")
     },
+    "Step.task": None,
     "Table.class_names": None,
     "Table.duration": 5.0,
     "Table.ignore_label": 255,

@@ -145,6 +145,7 @@ def test_setup_declares_every_fact_once_and_leaves_the_random_stream_alone():
         "input_shape": [3, 16, 16],
         "class_counts": [2, 3],
         "num_groups": 2,
+        "group_counts": [2, 3],
         "group_class_counts": [[1, 1], [1, 2]],
         "class_names": ["c0", "c1"],
         "group_names": ["x", "y"],

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from lightning_robust._precision import at_least_fp32
 from lightning_robust.models import CosineHead, TimmClassifier
 from lightning_robust.models._builtin import CentrePixels, ResidualBlock
+from lightning_robust.models._pixels import resize_pixels
 
 _HEADER = '''"""Rebuilds the exported network. `load()` returns it in eval mode; model.json says how to feed it."""
 
@@ -92,6 +94,7 @@ def _expression(layer: Any, classes: dict[type, str], depth: int) -> str:
     elif kind in (CentrePixels, ResidualBlock):
         classes[kind] = inspect.getsource(kind)
     if kind is TimmClassifier:
+        classes[kind] = "\n\n".join([*map(inspect.getsource, (at_least_fp32, resize_pixels)), classes[kind]])
         return f"TimmClassifier{(layer.size, len(layer.mean), layer.timm_arguments, layer.preprocessing, layer.crop)!r}"
     if kind is CosineHead:
         return f"CosineHead({layer.in_features}, {layer.out_features}, {layer.scale!r}, {layer.norm_offset!r})"
