@@ -1,7 +1,8 @@
 """Collectives that do nothing on a single process. Every rank must call them in the same order."""
 
+import os
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,29 @@ def world_size() -> int:
 
 def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
+
+
+class Tasks(NamedTuple):
+    """The processes that a launcher has started."""
+
+    rank: int = 0
+    size: int = 1
+    per_node: int = 1
+
+
+def launched_tasks() -> Tasks:
+    """Those of torchrun or srun, which need not have met yet. A batch script that does not call srun is one task."""
+    given = os.environ
+    if "TORCHELASTIC_RUN_ID" in given and "WORLD_SIZE" in given:
+        return Tasks(int(given["RANK"]), int(given["WORLD_SIZE"]), int(given["LOCAL_WORLD_SIZE"]))
+    if "SLURM_STEP_NUM_TASKS" in given and given.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
+        size = int(given["SLURM_STEP_NUM_TASKS"])
+        return Tasks(int(given["SLURM_PROCID"]), size, max(1, size // int(given.get("SLURM_STEP_NUM_NODES", 1))))
+    return Tasks()
+
+
+def is_one_of_several_ranks() -> bool:
+    return world_size() > 1 or launched_tasks().size > 1
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:

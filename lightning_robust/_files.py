@@ -15,7 +15,8 @@ from typing import Any
 
 import fsspec
 from filelock import FileLock, Timeout
-from torch import distributed
+
+from lightning_robust._distributed import is_one_of_several_ranks
 
 #: How a picture from matplotlib begins.
 PLOT = rb"\x89PNG.*Matplotlib"
@@ -77,10 +78,6 @@ def locked_folder(output_dir: str | Path, name: str) -> Iterator[Path]:
             if not takes_turns:
                 with suppress(OSError):
                     path.unlink()
-
-
-def is_one_of_several_ranks() -> bool:
-    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
 def require_ours(

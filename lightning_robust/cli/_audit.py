@@ -7,12 +7,13 @@ from torch import nn
 
 from lightning_robust import reports
 from lightning_robust.cli._flags import flags_of
-from lightning_robust.cli._model_and_data import model_and_data, named_device
+from lightning_robust.cli._model_and_data import model_and_data, placement
 from lightning_robust.cli._next_step import repair_command
 from lightning_robust.cli._saved_models import open_model
 from lightning_robust.methods._same_data import restore_states
 
 _PYTHON_ONLY = {"datamodule", "class_names", "group_names", "class_counts", "epochs", "next_step", "verbose"}
+_PYTHON_ONLY |= {"accelerator"}
 
 
 def from_arguments(arguments: Sequence[str]) -> dict[str, Any]:
@@ -37,7 +38,7 @@ def audit(
         checks: The sections to measure, such as [classes,groups].
         slices: Also search for weak slices, which need no group labels.
     """
-    device = named_device(options["device"])
+    device = placement(options["device"], options)[0]
     saved, data, options = model_and_data(**options)
     if baseline_ckpt_path is not None or baseline is not None:
         other = open_model(baseline_ckpt_path, baseline, data, task=options.get("task"))

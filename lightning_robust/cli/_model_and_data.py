@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import nn
 
+from lightning_robust._distributed import launched_tasks, world_size
 from lightning_robust.cli._saved_models import SavedModel, open_model
 from lightning_robust.config import Spec
 
@@ -28,12 +29,28 @@ def model_and_data(
         data: The DataModule. By default the one that the checkpoint was trained on.
         device: Such as cpu or cuda:1. auto takes an accelerator if there is one.
     """
-    place, datamodule = named_device(device), Spec(data).build(LightningDataModule)
+    place, others = placement(device, others)
+    datamodule = Spec(data).build(LightningDataModule)
     saved = open_model(ckpt_path, model, datamodule, model_options, task=others.get("task"))
     if state := saved.data_state(datamodule):
         datamodule.load_state_dict(state)
     saved.module.to(place)
     return saved, datamodule, others
+
+
+def placement(device: str, options: dict[str, Any]) -> tuple[torch.device, dict[str, Any]]:
+    """Where a model is to be opened, and `options` with the `devices` that then take it over."""
+    options = with_launched_tasks(options)
+    if options.get("devices", 1) == 1 and options.get("num_nodes", 1) == 1:
+        return named_device(device), {name: value for name, value in options.items() if name != "devices"}
+    if ":" in device:
+        raise ValueError(f"--device {device} is one device. Name only its kind, or pass --devices 1.")
+    return torch.device("cpu"), {**options, "accelerator": device}
+
+
+def with_launched_tasks(options: dict[str, Any]) -> dict[str, Any]:
+    """The tasks of torchrun or srun all run this command, so they share its work. Those of a program may not."""
+    return {"devices": "auto", **options} if launched_tasks().size > 1 and world_size() == 1 else options
 
 
 def named_device(name: str) -> torch.device:

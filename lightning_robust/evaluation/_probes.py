@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,9 @@ from lightning_robust.tasks._network import continuous_part, with_continuous_par
 class Probe:
     """Turns a batch into a few values per sample. It keeps no state, so its results merge in any order."""
 
+    #: Whether an audit's `precision` applies. Gradients and faint noise need float32.
+    allows_autocast: ClassVar[bool] = False
+
     def measure(self, predictor: Predictor, batch: Batch, positions: Tensor) -> Columns:
         """Columns with one row per sample. `positions` identify the samples in their loader."""
         raise NotImplementedError
@@ -46,6 +49,7 @@ def score_outputs(task: Task, outputs: Tensor, target: Tensor) -> Columns:
 class CleanProbe(Probe):
     """The `score` of the samples as they are."""
 
+    allows_autocast: ClassVar[bool] = True
     score: Callable[[Task, Tensor, Tensor], Columns] = score_outputs
 
     def measure(self, predictor: Predictor, batch: Batch, positions: Tensor) -> Columns:
@@ -61,6 +65,7 @@ class CleanProbe(Probe):
 class CorruptionProbe(Probe):
     """The `score` when clean, then under each corruption at each level, along the second axis of every column."""
 
+    allows_autocast: ClassVar[bool] = True
     suite: Suite
     score: Callable[[Task, Tensor, Tensor], Columns] = score_outputs
 

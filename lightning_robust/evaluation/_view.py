@@ -72,6 +72,11 @@ class LoaderView:
         return chosen[self._shard[0] :: self._shard[1]]
 
     @property
+    def batch_size(self) -> int:
+        """Not for a stream."""
+        return self.loader.batch_size or 64
+
+    @property
     def rows(self) -> list[int]:
         """Where this view's samples stand in the loader's dataset."""
         rows = self._all_rows()
@@ -127,7 +132,7 @@ class LoaderView:
         if not self.is_indexed:
             return self.loader
         options = {name: getattr(self.loader, name) for name in _SHARED_OPTIONS} | options
-        return DataLoader(self.samples("A view"), batch_size or self.loader.batch_size or 64, **options)
+        return DataLoader(self.samples("A view"), batch_size or self.batch_size, **options)
 
     def collate(self, positions: Tensor | Sequence[int]) -> Any:
         """The raw batch of `positions`, read in this process."""

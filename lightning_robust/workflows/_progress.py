@@ -11,14 +11,18 @@ from lightning_robust._files import printable
 
 
 class RunProgress(Callback):
-    """A context manager around all runs, and the callback that follows each one's steps."""
+    """A context manager around all runs, and the callback that follows each one's steps.
 
-    def __init__(self, total: int, *, enabled: bool) -> None:
+    The `rank` of one of several processes gets lines alone, since their bars would overwrite each other.
+    """
+
+    def __init__(self, total: int, *, enabled: bool, rank: int | None = None) -> None:
         self._console = Console(stderr=True, quiet=not enabled, highlight=False)
         columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-        self._bars = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        has_bars = self._console.is_terminal and rank is None
+        self._bars = Progress(*columns, console=self._console, transient=True, disable=not has_bars)
         self._all, self._one = self._bars.add_task("all runs", total=total), self._bars.add_task("", total=None)
-        self._total, self._done, self._name = total, 0, ""
+        self._total, self._done, self._name, self._rank = total, 0, "", rank
 
     def __enter__(self) -> "RunProgress":
         if not self._bars.disable:
@@ -36,7 +40,8 @@ class RunProgress(Callback):
     def finish(self, outcome: str) -> None:
         self._done += 1
         self._bars.advance(self._all)
-        self._console.print(Text(f"[{self._done}/{self._total}] {self._name}: {printable(outcome)}"), soft_wrap=True)
+        place = f"{self._done}/{self._total}" if self._rank is None else f"rank {self._rank}"
+        self._console.print(Text(f"[{place}] {self._name}: {printable(outcome)}"), soft_wrap=True)
 
     def on_train_start(self, trainer: Trainer, _: Any) -> None:
         self._bars.update(self._one, total=max(1, trainer.estimated_stepping_batches))

@@ -1,7 +1,9 @@
 """The model to audit or export, behind one interface whatever its kind."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -14,6 +16,7 @@ from lightning_robust._mismatch import advice_for_outputs
 from lightning_robust.batch import Batch, call_network, count_samples, map_inputs
 from lightning_robust.checkpoint import RunRecord
 from lightning_robust.evaluation import Predictor
+from lightning_robust.evaluation._autocast import DTYPES, Autocast
 from lightning_robust.methods import DPO, RobustModule
 from lightning_robust.methods._same_data import restore_data
 from lightning_robust.models._build import UnbuiltNetwork
@@ -47,6 +50,7 @@ class Subject(Predictor):
         self.facts = self.module.facts.known() if self.is_method else {}
         self.is_private = is_private(module)
         self.has_one_output, self._normalise = False, normalise
+        self._autocast: Autocast | None = None
 
     @property
     def device(self) -> torch.device:
@@ -69,6 +73,16 @@ class Subject(Predictor):
         """Another model that takes the same inputs."""
         return Subject(module, task=self.task, normalise=self._normalise)
 
+    @contextmanager
+    def computing_in(self, precision: str) -> Iterator[None]:
+        """Inside, calls run under the autocast that `precision` names, if any."""
+        before = self._autocast
+        self._autocast = None if DTYPES[precision] is None else Autocast(self.module, self.head, precision, self.device)
+        try:
+            yield
+        finally:
+            self._autocast = before
+
     def describe(self, name: str | None) -> dict[str, Any]:
         return {"name": name or self.title, "parameters": sum(weight.numel() for weight in self.network.parameters())}
 
@@ -88,7 +102,9 @@ class Subject(Predictor):
     def call(self, *args: Any, **named: Any) -> Any:
         inputs = args[0] if args else named
         expected = encode_inputs(self.module, inputs) if self._normalise is None else self._normalise(inputs)
-        returned, size = call_network(self.module, map_inputs(self._placed, expected)), count_samples(inputs)
+        forward, placed = partial(call_network, self.module), map_inputs(self._placed, expected)
+        returned = forward(placed) if self._autocast is None else self._autocast(forward, placed)
+        size = count_samples(inputs)
         if not isinstance(self.task, Multiclass):
             # A network may squeeze away the batch axis of a single sample.
             is_squeezed = isinstance(returned, Tensor) and returned.ndim == 1 and len(returned) > size == 1

@@ -9,20 +9,23 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.seed import isolate_rng
 
+from lightning_robust._distributed import world_size
 from lightning_robust._files import replacing, write_json
 from lightning_robust.config._specs import build_trainer
 from lightning_robust.protocols import is_private
@@ -142,8 +145,8 @@ class Trial:
     def _running(self, options: Mapping[str, Any]) -> Iterator[Any]:
         """A Trainer, with the data and the module built and the seed set."""
         self._drop_requeue_checkpoints()
-        _ = self._data, self._module
-        with tempfile.TemporaryDirectory() as scratch, failing_if_stopped():
+        with _as_only_process(), tempfile.TemporaryDirectory() as scratch, failing_if_stopped():
+            _ = self._data, self._module
             trainer: Any = quiet_trainer({**options, "default_root_dir": str(self.folder or scratch)})
             trainer.callbacks.extend(self.callbacks)
             _seed(self.seed)
@@ -227,7 +230,9 @@ def quiet_trainer(options: Mapping[str, Any]) -> Trainer:
     saves = {"enable_checkpointing": "ModelCheckpoint" in repr(options.get("callbacks"))}
     trainer = build_trainer({**_QUIET_TRAINER, **length, **saves, **options})
     if trainer.world_size > 1:
-        raise ValueError("Each run takes one device. Leave out `devices`, or use `fit` for each method.")
+        raise ValueError(
+            "Each run takes one device. Leave out the Trainer's `devices`: `compare` has its own, which share the runs."
+        )
     return trainer
 
 
@@ -242,6 +247,17 @@ def failing_if_stopped() -> Iterator[None]:
         if isinstance(stop.__context__, KeyboardInterrupt):
             raise SystemExit(128 + signal.SIGINT) from None
         raise
+
+
+@contextmanager
+def _as_only_process() -> Iterator[None]:
+    """Hide the job that this process is a rank of. Its other ranks train something else, or nothing."""
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(rank_zero_only, "rank", 0))
+        if world_size() > 1:
+            # Lightning, torchmetrics and this library all ask this before they wait for other ranks.
+            stack.enter_context(patch.object(torch.distributed, "is_initialized", lambda: False))
+        yield
 
 
 def _seed(seed: int | None) -> None:

@@ -1,9 +1,10 @@
 """The audited samples: each once, in a fixed order, and prepared as `Trainer.test` would prepare them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -25,10 +26,14 @@ from lightning_robust.methods._discovery import Discovery
 from lightning_robust.methods._same_data import held_out_notes
 from lightning_robust.protocols import source_backed
 from lightning_robust.tasks import Multiclass
+from lightning_robust.workflows._placement import digest
+from lightning_robust.workflows._ranks import Ranks
 from lightning_robust.workflows._subject import Subject
 from lightning_robust.workflows._trial import quiet
 from lightning_robust.workflows.audit._scorecards import built_in_scorecard
 from lightning_robust.workflows.audit._settings import Settings
+
+T = TypeVar("T")
 
 _HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -41,8 +46,16 @@ class HeldOut:
     """
 
     def __init__(
-        self, data: Any, split: str, subjects: Sequence[Subject], settings: Settings, *, names_groups: bool = False
+        self,
+        data: Any,
+        split: str,
+        subjects: Sequence[Subject],
+        settings: Settings,
+        *,
+        names_groups: bool = False,
+        ranks: Ranks,
     ) -> None:
+        self.ranks = ranks
         self.split, self._subject, self._settings = split, subjects[0], settings
         self._labels: Labels | None = None
         self._has_classes = isinstance(self._subject.task, Multiclass)
@@ -127,6 +140,23 @@ class HeldOut:
                 if (is_new := own >= done).any():
                     yield batch.select(is_new), own[is_new]
 
+    def map(self, work: Callable[[Batch, Tensor], T], positions: Tensor | None = None) -> Iterator[T]:
+        """What `work` makes of each of `batches`, in their order. It must give values on the CPU.
+
+        The ranks take whole batches in turn, so every batch is the one that a single device would see.
+        """
+        if self.ranks.size == 1:
+            yield from (work(batch, own) for batch, own in self.batches(positions))
+            return
+        done = 0
+        try:
+            for result, own in self._shared(work, positions, 0):
+                done = int(own[-1]) + 1
+                yield result
+        except UntraceableRowsError:
+            self._read_as_stream()
+            yield from (result for result, _ in self._shared(work, positions, done))
+
     def prepare(self, raw: Any) -> Batch:
         """One of the loader's batches, through the data hooks and onto the model's device, with images as pixels."""
         before, transfer, after = self._hooks.values()
@@ -193,6 +223,27 @@ class HeldOut:
             self._records, self.datamodule, self.view.loader, "val" if self.split == "val" else "test"
         )
 
+    def _shared(
+        self, work: Callable[[Batch, Tensor], T], positions: Tensor | None, start: int
+    ) -> Iterator[tuple[T, Tensor]]:
+        ranks, view, seen = self.ranks, self.view if positions is None else self.view.select(positions), [""]
+
+        def streamed() -> Iterator[tuple[Batch, Tensor]]:
+            for batch, own in view.batches(self.prepare):
+                seen[0] = digest([seen[0], batch.target, batch.group if seen[0] else batch])
+                if (is_new := own >= start).any():
+                    yield (batch, own) if is_new.all() else (batch.select(is_new), own[is_new])
+
+        if view.is_indexed:
+            # A DataModule may give each rank a part of the data, or draw its split without a seed.
+            ranks.require_same("data", lambda: digest([view.positions, self.prepare(view.collate(view.positions[:4]))]))
+            is_own = torch.arange(len(view.positions)) // view.batch_size % ranks.size == ranks.rank
+            batches = view.select(view.positions[is_own]).batches(self.prepare)
+        else:
+            batches = islice(streamed(), ranks.rank, None, ranks.size)
+        yield from ranks.interleave((work(batch, own), own.clone()) for batch, own in batches)
+        ranks.require_same("data", lambda: seen[0])
+
     def _without_targets(self, raw: Any) -> Batch:
         """Masks are large and tokens ragged, and neither is needed to draw a subset."""
         batch = self.prepare(raw)
@@ -215,7 +266,7 @@ class HeldOut:
             )
         is_ours = type(datamodule).__module__.startswith("lightning_robust")
         with self._as_in_test():
-            datamodule.prepare_data()
+            self.ranks.on_each_node(datamodule.prepare_data)
             if self.split == "train" or (overrides(datamodule, "train_dataloader") and not is_ours):
                 datamodule.setup("fit")
             if self.split == "train":

@@ -1,7 +1,7 @@
 """What the audited inputs are like, which decides the checks that apply to them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from torch import Tensor
@@ -24,13 +24,17 @@ class Inputs:
     #: What they are, if not one tensor.
     other: Literal["text", "several tensors"] | None = None
 
-    def including(self, inputs: Any) -> "Inputs":
+    @staticmethod
+    def of(inputs: Any) -> "Inputs":
         if not isinstance(inputs, Tensor):
             return Inputs(is_float=False, other="text" if is_text(inputs) else "several tensors")
         low, high = (float(end) for end in inputs.float().aminmax())
         if not math.isfinite(low + high):
             raise ValueError("The audited inputs hold NaN or infinite values. Remove or fill them first.")
-        return Inputs(tuple(inputs.shape[1:]), inputs.is_floating_point(), min(low, self.low), max(high, self.high))
+        return Inputs(tuple(inputs.shape[1:]), inputs.is_floating_point(), low, high)
+
+    def including(self, later: "Inputs") -> "Inputs":
+        return replace(later, low=min(later.low, self.low), high=max(later.high, self.high))
 
     @property
     def are_pixels(self) -> bool:

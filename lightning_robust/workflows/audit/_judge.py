@@ -71,6 +71,7 @@ def judge(
         "settings": {
             "quick": measurement.settings.quick,
             **{key: own for check in measurement.checks for key, own in check.describe(measurement.settings).items()},
+            "precision": measurement.settings.precision,
             "seed": measurement.settings.seed,
             **{name: getattr(measurement.settings.normalisation, name, None) for name in ("mean", "std")},
         },

@@ -19,11 +19,13 @@ from lightning_robust._labels import hard_labels
 from lightning_robust._passes import evaluation_mode, seed_generators
 from lightning_robust.batch import Batch
 from lightning_robust.evaluation import CleanProbe, Probe, Tally
+from lightning_robust.evaluation._autocast import DTYPES
 from lightning_robust.evaluation._probes import score_outputs
 from lightning_robust.evaluation._scores import Table
 from lightning_robust.tasks import Binary, Multiclass, Multilabel
 from lightning_robust.tasks._base import Columns, Task
 from lightning_robust.tasks._names import check_suits
+from lightning_robust.workflows._ranks import Ranks
 from lightning_robust.workflows._subject import Subject, restore_encoders
 from lightning_robust.workflows.audit._held_out import HeldOut
 from lightning_robust.workflows.audit._inputs import Inputs
@@ -65,7 +67,8 @@ class Measurement:
 class Evaluator:
     """Sets up one split of the data for a model and perhaps a baseline, and measures them on it as often as asked.
 
-    The arguments are those of `audit`; `settings` are its options from `quick` to `seed`.
+    The arguments are those of `audit`; `settings` are its options from `quick` to `seed`. The `ranks` share
+    every pass, and each gets the whole result.
 
     Attributes:
         data: The samples. ``data.batches()`` yields them as the models take them, with their positions.
@@ -84,9 +87,10 @@ class Evaluator:
         group_names: Sequence[str] | None = None,
         class_counts: Sequence[int] | None = None,
         verbose: bool | Progress = False,
+        ranks: Ranks | None = None,
         **settings: Any,
     ) -> None:
-        self.settings, self._verbose = choose_settings(**settings), verbose
+        self.settings, self._verbose, self.ranks = choose_settings(**settings), verbose, ranks or Ranks()
         models = {"model": model} | ({} if baseline is None else {"baseline": baseline})
         self.task = choose_task(task, list(models.values()))
         check_suits(self.task, data)
@@ -105,7 +109,9 @@ class Evaluator:
         given = {"class_names": class_names, "group_names": group_names, "class_counts": class_counts}
         with self.leaving_no_trace():
             one_of("split", split, ("test", "val", "train"))
-            self.data = HeldOut(data, split, self.subjects, self.settings, names_groups=group_names is not None)
+            self.data = HeldOut(
+                data, split, self.subjects, self.settings, names_groups=group_names is not None, ranks=self.ranks
+            )
             self.population = read_population(self.subjects, self.data, given)
         self.settings = self.settings.for_modality(getattr(self.data.datamodule, "modality", None))
         self.inputs = Inputs()
@@ -143,7 +149,7 @@ class Evaluator:
             settings=self.settings,
             datamodule=self.data.datamodule,
             data=self._describe_data(),
-            notes=tuple(self.data.notes()),
+            notes=(*self.data.notes(), *self._precision_notes()),
         )
 
     @cached_property
@@ -157,15 +163,23 @@ class Evaluator:
         """One pass of `probe` over at most `limit` samples. Each model's table also says which they were."""
         with self.leaving_no_trace():
             subset = self.data.subset(limit)
-        with self.leaving_no_trace(), progress_bars(self._verbose) as bars:
+
+        def measure(batch: Batch, positions: Tensor) -> tuple[Inputs, list[Columns], Columns]:
+            inputs, columns = Inputs.of(batch.inputs), probe.measure_each(self.subjects, batch, positions)
+            found = inputs, columns, self._identify(batch, positions)
+            return found if self.ranks.size == 1 else (inputs, [*map(_on_host, columns)], _on_host(found[2]))
+
+        with self.leaving_no_trace(), progress_bars(self._verbose) as bars, ExitStack() as stack:
+            for subject in self.subjects if probe.allows_autocast else ():
+                stack.enter_context(subject.computing_in(self.settings.precision))
             total = limit if subset else self.data.size if self.data.view.is_indexed else None
             bar = bars.add_task(title, total=total)
 
-            def measured() -> Iterator[tuple[list[Columns], Batch, Tensor]]:
-                for batch, positions in self.data.batches(subset[0] if subset else None):
-                    self.inputs = self.inputs.including(batch.inputs)
-                    yield probe.measure_each(self.subjects, batch, positions), batch, positions
-                    bars.advance(bar, len(positions))
+            def measured() -> Iterator[tuple[list[Columns], Columns]]:
+                for inputs, columns, samples in self.data.map(measure, subset[0] if subset else None):
+                    self.inputs = self.inputs.including(inputs)
+                    yield columns, samples
+                    bars.advance(bar, len(samples["position"]))
 
             return self._tabulate(measured(), subset)
 
@@ -209,23 +223,26 @@ class Evaluator:
             raise ValueError(f"`outputs` must hold logits of shape {shape} for each of {len(self.subjects)} models.")
         if not self.inputs.shape:
             with self.leaving_no_trace():
-                self.inputs = self.inputs.including(next(self.data.batches())[0].inputs)
+                self.inputs = Inputs.of(next(self.data.batches())[0].inputs)
         probe = CleanProbe() if is_one_class(self.task) else CleanProbe(score_samples)
         columns = [probe.read(self.subjects[0].task, own.inputs, own.target) for own in outputs]
-        return self._with_groups(self._tabulate([(columns, outputs[0], torch.arange(self.data.size))]))
+        return self._with_groups(self._tabulate([(columns, self._identify(outputs[0], torch.arange(self.data.size)))]))
+
+    def _identify(self, batch: Batch, positions: Tensor) -> Columns:
+        groups = {} if batch.group is None else {"group": batch.group}
+        classes = {"target": hard_labels(batch.target)} if is_one_class(self.task) else {}
+        return {"position": positions, **classes, **groups}
 
     def _with_groups(self, tables: list[Table]) -> list[Table]:
         self.population = self.population.with_groups(tables[0].get("group"))
         return tables
 
     def _tabulate(
-        self, parts: Iterable[tuple[list[Columns], Batch, Tensor]], subset: tuple[Tensor, Tensor] | None = None
+        self, parts: Iterable[tuple[list[Columns], Columns]], subset: tuple[Tensor, Tensor] | None = None
     ) -> list[Table]:
         tallies, samples = [Tally() for _ in self.subjects], Tally()
-        for measured, batch, positions in parts:
-            groups = {} if batch.group is None else {"group": batch.group}
-            classes = {"target": hard_labels(batch.target)} if is_one_class(self.task) else {}
-            samples.add({"position": positions, **classes, **groups})
+        for measured, identities in parts:
+            samples.add(identities)
             for tally, columns in zip(tallies, measured, strict=True):
                 tally.add(columns)
         shared = samples.columns()
@@ -239,6 +256,13 @@ class Evaluator:
         if self.data.units is not None:
             shared["unit"] = self.data.units[shared["position"]]
         return [{name: own.numpy() for name, own in (tally.columns() | shared).items()} for tally in tallies]
+
+    def _precision_notes(self) -> Iterator[str]:
+        if DTYPES[self.settings.precision] is not None:
+            yield (
+                f"Clean and corrupted samples were scored in {self.settings.precision} precision, so a few answers may "
+                "differ from float32’s. Attacks, drift and slices do not use it."
+            )
 
     def _describe_data(self) -> dict[str, Any]:
         data = self.data
@@ -259,6 +283,11 @@ class Evaluator:
             "input_shape": list(self.inputs.shape),
             **({} if isinstance(self.task, Multiclass) else {"task": self.task.name or type(self.task).__name__}),
         }
+
+
+def _on_host(columns: Columns) -> Columns:
+    # Copies, since a view would be sent with all that it is a view of.
+    return {name: values.detach().to("cpu", copy=True) for name, values in columns.items()}
 
 
 def _score_clean(task: Task, logits: Tensor, target: Tensor) -> Columns:

@@ -1,6 +1,8 @@
 """`audit`: from a model and its data to a report on disk."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,8 +11,14 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_robust._checks import one_of, whole_number
+from lightning_robust._distributed import is_one_of_several_ranks
 from lightning_robust._files import check_output_folder, output_folder, show
+from lightning_robust.config._fingerprint import fingerprint
+from lightning_robust.evaluation._autocast import Precision
 from lightning_robust.tasks import Task
+from lightning_robust.workflows._launch import Devices, launch
+from lightning_robust.workflows._placement import placed
+from lightning_robust.workflows._ranks import Ranks
 from lightning_robust.workflows.audit._judge import judge
 from lightning_robust.workflows.audit._measure import Evaluator
 from lightning_robust.workflows.audit._report import AuditReport
@@ -49,12 +57,16 @@ def audit(
     baseline_name: str | None = None,
     epochs: int | None = None,
     next_step: str | None = None,
+    accelerator: str = "auto",
+    devices: Devices = None,
+    num_nodes: int = 1,
+    precision: Precision = "32-true",
     seed: int = 0,
     verbose: bool = True,
 ) -> AuditReport:
     """Find a model's weak classes, groups and conditions, and write a report with a config for each.
 
-    The model runs on the device that it is on, and is left as it was.
+    By default the model runs on the device that it is on. It is left as it was.
 
     Args:
         model: Any nn.Module or LightningModule that returns logits, or what its `task` takes.
@@ -86,6 +98,10 @@ def audit(
         epochs: The length of training in the configs. By default that of the model's own Trainer, else 30.
         next_step: What the report tells its reader to run if there are findings, under a task that `repair`
             serves. By default a call of `repair`.
+        accelerator: The kind of `devices`, as in Lightning.
+        devices: How many devices share the work, or which. Under torchrun or srun, ``auto`` is the job's tasks.
+        num_nodes: How many machines.
+        precision: ``bf16-mixed`` or ``16-mixed`` speeds up all but attacks, drift and slices.
         seed: Decides the subsets, the corruptions and the noise.
         verbose: Show progress bars and print the summary.
     """
@@ -100,36 +116,60 @@ def audit(
         read_thresholds(thresholds, choose_checks(checks, card)[0], has_baseline=baseline is not None)
     epochs = None if epochs is None else whole_number("epochs", epochs)
     one_of("split", split, ("test", "val"))
-    evaluator = Evaluator(
-        model,
-        datamodule,
-        task=task,
-        baseline=baseline,
-        split=split,
-        class_names=class_names,
-        group_names=group_names,
-        class_counts=class_counts,
-        verbose=verbose,
-        quick=quick,
-        max_samples=max_samples,
-        corruptions=corruptions,
-        severity=severity,
-        attack_budgets=attack_budgets,
-        mean=mean,
-        std=std,
-        examples=examples,
-        seed=seed,
-    )
-    # A fault in the input matters more than a taken file name, but is not worth a long pass that is bound to be lost.
-    if evaluator.data.view.is_indexed and evaluator.data.size > _SHORT_PASS:
-        check_output_folder(output_dir, FILES)
-    # The clean pass shows up bad input before a folder is made; the costly passes wait until that is reserved.
-    evaluator.measure(())
-    read_thresholds(thresholds, choose_checks(checks, evaluator.scorecard)[0], has_baseline=baseline is not None)
-    with output_folder(output_dir, FILES) as folder:
-        measurement = evaluator.measure(checks)
-        report = judge(measurement, thresholds=thresholds, name=name, baseline_name=baseline_name, next_step=next_step)
-        report = write_files(report, measurement, folder, epochs)
-    if verbose:
-        show(report)
-    return report
+    options = {"task": task, "split": split, "class_names": class_names, "group_names": group_names}
+    options |= {"class_counts": class_counts, "quick": quick, "max_samples": max_samples, "corruptions": corruptions}
+    options |= {"severity": severity, "attack_budgets": attack_budgets, "mean": mean, "std": std}
+    options |= {"examples": examples, "precision": precision, "seed": seed}
+    wording = {"name": name, "baseline_name": baseline_name, "next_step": next_step}
+    work = _Audit(model, baseline, datamodule, output_dir, checks, thresholds, options, wording, epochs, verbose)
+    return launch(work, accelerator, devices, num_nodes, models=[model, baseline])
+
+
+@dataclass
+class _Audit:
+    """What each rank does. `options` are the Evaluator's, and `wording` is for `judge`."""
+
+    model: nn.Module
+    baseline: nn.Module | None
+    data: Any
+    output_dir: str | Path
+    checks: str | Check | Sequence[str | Check]
+    thresholds: str | Sequence[str]
+    options: dict[str, Any]
+    wording: dict[str, Any]
+    epochs: int | None
+    verbose: bool
+
+    def __call__(self, ranks: Ranks) -> AuditReport:
+        verbose = self.verbose and ranks.rank == 0
+        ranks.require_same(
+            "options", lambda: fingerprint(self.options, self.checks, str(self.output_dir), self.baseline is None)
+        )
+        with placed(self.model, ranks) as model, placed(self.baseline, ranks) as baseline:
+            evaluator = Evaluator(model, self.data, baseline=baseline, verbose=verbose, ranks=ranks, **self.options)
+            report = self._report(evaluator, ranks)
+        if verbose:
+            show(report)
+        return report
+
+    def _report(self, evaluator: Evaluator, ranks: Ranks) -> AuditReport:
+        # Ranks that each make an audit of their own take turns in the folder, and so measure before they wait for it:
+        # their models may have to run in step.
+        takes_turns = ranks.size == 1 and is_one_of_several_ranks()
+        # A fault in the input matters more than a taken file name, but is not worth a long pass that would be lost.
+        if not takes_turns and evaluator.data.view.is_indexed and evaluator.data.size > _SHORT_PASS:
+            ranks.on_first(lambda: check_output_folder(self.output_dir, FILES))
+        # The clean pass shows up bad input before a folder is made; the costly passes wait until that is reserved.
+        evaluator.measure(())
+        known = choose_checks(self.checks, evaluator.scorecard)[0]
+        read_thresholds(self.thresholds, known, has_baseline=self.baseline is not None)
+        early = evaluator.measure(self.checks) if takes_turns else None
+        with ExitStack() as stack:
+            folder = ranks.on_first(lambda: stack.enter_context(output_folder(self.output_dir, FILES)))
+            measurement = early or evaluator.measure(self.checks)
+
+            def write() -> AuditReport:
+                report = judge(measurement, thresholds=self.thresholds, **self.wording)
+                return replace(write_files(report, measurement, folder, self.epochs), checks=())
+
+            return replace(ranks.on_first(write), checks=measurement.checks)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lightning_robust._checks import number, whole_number
+from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust.corruptions._corrupt import BY_MODALITY, CORRUPTIONS, corruption_names
+from lightning_robust.evaluation._autocast import DTYPES
 from lightning_robust.workflows.audit._normalisation import Normalisation
 
 QUICK_CORRUPTIONS = ("gaussian_noise", "defocus_blur", "snow", "fog", "contrast", "jpeg_compression")
@@ -28,6 +29,7 @@ class Settings:
     examples: int
     seed: int
     normalisation: Normalisation | None
+    precision: str
 
     def for_modality(self, modality: str | None) -> "Settings":
         """For text or audio, with its own corruptions in place of the default or of a whole set for images."""
@@ -53,6 +55,7 @@ def choose_settings(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     examples: int = 0,
+    precision: str | int = "32-true",
     seed: int = 0,
 ) -> Settings:
     clean, corruption, attack = (10_000, 1_000, 500) if quick else (None, 10_000, 2_000)
@@ -73,5 +76,6 @@ def choose_settings(
         attack_steps=10 if quick else 20,
         examples=whole_number("examples", examples, at_least=0, at_most=_MOST_EXAMPLES),
         normalisation=None if mean is None and std is None else Normalisation(mean, std),
+        precision=one_of("precision", "32-true" if precision in (32, "32") else str(precision), DTYPES),
         seed=whole_number("seed", seed, at_least=0),
     )

@@ -5,11 +5,13 @@ import re
 import statistics
 import traceback
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
@@ -20,7 +22,9 @@ from lightning_robust.config import Spec
 from lightning_robust.config._fingerprint import fingerprint, is_yaml
 from lightning_robust.config._specs import merged
 from lightning_robust.penalties import Penalty
+from lightning_robust.workflows._launch import Devices, launch
 from lightning_robust.workflows._progress import RunProgress
+from lightning_robust.workflows._ranks import Ranks
 from lightning_robust.workflows._trial import Trial
 from lightning_robust.workflows.compare._comparison import Comparison, direction
 from lightning_robust.workflows.compare._paper import write_paper_tables
@@ -56,6 +60,8 @@ def compare(
     select: str | Sequence[str] = "balanced_accuracy",
     tuning_seeds: int | Sequence[int] = 1,
     seeded_data_arguments: Sequence[str] = (),
+    devices: Devices = None,
+    num_nodes: int = 1,
     progress: bool = True,
 ) -> Comparison:
     """Train every method with every seed, score all the same way, and write tables and plots.
@@ -80,6 +86,8 @@ def compare(
             balanced accuracy, the default is its mean average precision, MAE, mean IoU, perplexity or accuracy.
         tuning_seeds: The seeds on which candidates are tried, or how many of `seeds`.
         seeded_data_arguments: Arguments of the DataModule that take each run's seed, to vary the split too.
+        devices: How many devices share the runs, or which. Under torchrun or srun, ``auto`` is the job's tasks.
+        num_nodes: How many machines. They must all see `output_dir`.
         progress: Report on standard error.
     """
     seeds = _seed_list("seeds", seeds)
@@ -94,23 +102,10 @@ def compare(
         stage=one_of("stage", stage, ("test", "val")),
         shown=None if metrics is None else list(metrics),
     )
-    total = sum(len(seeds) + len(arm.candidates) * len(tuning_seeds) for arm in arms)
-    with output_folder(output_dir, _FILES) as folder, RunProgress(total, enabled=progress) as bars:
-        study = _Study(comparison, bars, folder, seeded_data_arguments)
-        chosen = [study.tune(arm, [select] if isinstance(select, str) else select, tuning_seeds) for arm in arms]
-        # Seed by seed, so that a method that cannot run shows it early and an interrupted study is still paired.
-        for seed in seeds:
-            for arm in filter(None, chosen):
-                study.score(arm, seed)
-        # A study in which nothing ran must not replace the tables of one that did.
-        if comparison.runs:
-            write_json(folder / "results.json", comparison.to_dict())
-            write_tables(comparison, folder)
-            write_paper_tables(comparison, folder)
-            write_plots(comparison, folder)
-            for metric in metrics or ():
-                one_of("metrics", metric, dict.fromkeys(name for run in comparison.runs for name in run["scores"]))
-    return comparison
+    select = [select] if isinstance(select, str) else select
+    study = _Study(comparison, arms, seeds, tuning_seeds, select, seeded_data_arguments, output_dir, progress)
+    accelerator = "auto" if devices is None and num_nodes == 1 else (trainer or {}).get("accelerator", "auto")
+    return launch(study, accelerator, devices, num_nodes)
 
 
 @dataclass(frozen=True)
@@ -129,23 +124,82 @@ class _Arm:
         return Path("runs", f"{name}-{settings}", f"seed-{seed}")
 
 
+class _Run(NamedTuple):
+    arm: _Arm
+    seed: int
+    stage: str
+    note: str = ""
+
+
+@dataclass
 class _Study:
-    def __init__(self, comparison: Comparison, bars: RunProgress, folder: Path, seeded: Sequence[str]) -> None:
-        self.comparison, self.bars, self.folder, self.seeded_data_arguments = comparison, bars, folder, seeded
+    """What each rank does. They take runs as they become free, and all end with the whole `comparison`."""
+
+    comparison: Comparison
+    arms: Sequence[_Arm]
+    seeds: Sequence[int]
+    tuning_seeds: Sequence[int]
+    select: Sequence[str]
+    seeded_data_arguments: Sequence[str]
+    output_dir: str | Path
+    progress: bool
+
+    def __call__(self, ranks: Ranks) -> Comparison:
+        self._ranks = ranks
         self._last_data: dict[str, LightningDataModule] = {}
         self._trained: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        ranks.require_same("methods, seeds or options", self._summary)
+        total = sum(len(self.seeds) + len(arm.candidates) * len(self.tuning_seeds) for arm in self.arms)
+        with ExitStack() as stack:
+            self._folder = ranks.on_first(lambda: stack.enter_context(output_folder(self.output_dir, _FILES)))
+            rank = None if ranks.size == 1 else ranks.rank
+            self._bars = stack.enter_context(RunProgress(total, enabled=self.progress, rank=rank))
+            if ranks.size > 1:
+                ranks.on_each_node(self._download)
+            chosen = [self._tune(arm) for arm in self.arms]
+            # Seed by seed, so that a method that cannot run shows it early and an interrupted study is still paired.
+            runs = [_Run(arm, seed, self.comparison.stage) for seed in self.seeds for arm in filter(None, chosen)]
+            self.comparison.runs.extend(filter(None, self._results(runs)))
+            # A study in which nothing ran must not replace the tables of one that did.
+            if self.comparison.runs:
+                ranks.on_first(self._write)
+        return self.comparison
 
-    def tune(self, arm: _Arm, select: Sequence[str], seeds: Sequence[int]) -> _Arm | None:
+    def _summary(self) -> str:
+        arms = [(str(arm.folder(0)), arm.candidates) for arm in self.arms]
+        return fingerprint(arms, self.seeds, self.tuning_seeds, self.select, self.comparison, str(self.output_dir))
+
+    def _download(self) -> None:
+        """Before several runs try to at once. What fails here fails in each run again, and is reported there."""
+        for spec in {arm.data.digest: arm.data for arm in self.arms}.values():
+            with suppress(Exception):
+                self._datamodule(spec).prepare_data()
+
+    def _write(self) -> None:
+        comparison, folder = self.comparison, self._folder
+        write_json(folder / "results.json", comparison.to_dict())
+        write_tables(comparison, folder)
+        write_paper_tables(comparison, folder)
+        write_plots(comparison, folder)
+        for metric in comparison.shown or ():
+            one_of("metrics", metric, dict.fromkeys(name for run in comparison.runs for name in run["scores"]))
+
+    def _tune(self, arm: _Arm) -> _Arm | None:
         """The arm with the candidate that is best on validation data; None if none could be scored."""
         if not arm.candidates:
             return arm
-        runs = [replace(arm, model=arm.model.updated(arguments)) for arguments in arm.candidates]
+        seeds, select = self.tuning_seeds, self.select
+        candidates = [replace(arm, model=arm.model.updated(arguments)) for arguments in arm.candidates]
+        runs = [
+            _Run(own, seed, "val", f", candidate {number}")
+            for number, own in enumerate(candidates, 1)
+            for seed in seeds
+        ]
+        scores = (_selection_score(result and result["scores"], select) for result in self._results(runs))
         trials: list[dict[str, Any]] = []
-        for number, (run, arguments) in enumerate(zip(runs, arm.candidates, strict=True), start=1):
-            results = [self._attempt(run, seed, "val", f", candidate {number}") for seed in seeds]
-            score = statistics.fmean(_selection_score(result and result["scores"], select) for result in results)
+        for arguments in arm.candidates:
             plain = {key: value if is_yaml(value) else repr(value) for key, value in arguments.items()}
-            trials.append({"arguments": plain, "score": score, "chosen": False})
+            trials.append({"arguments": plain, "score": statistics.fmean(islice(scores, len(seeds))), "chosen": False})
         self.comparison.tuning[arm.label] = trials
         scored = [index for index, trial in enumerate(trials) if math.isfinite(trial["score"])]
         if not scored:
@@ -154,29 +208,42 @@ class _Study:
             return None
         best = max(scored, key=lambda index: trials[index]["score"])
         trials[best]["chosen"] = True
-        return runs[best]
+        return candidates[best]
 
-    def score(self, arm: _Arm, seed: int) -> None:
-        if (result := self._attempt(arm, seed, self.comparison.stage)) is not None:
-            self.comparison.runs.append(result)
+    def _results(self, runs: Sequence[_Run]) -> Iterator[dict[str, Any] | None]:
+        """Each run's record, or None if it failed. A single process trains it only when it is asked for."""
+        if self._ranks.size == 1:
+            outcomes: Iterable[dict[str, Any]] = map(self._attempt, runs)
+        else:
+            # Runs with the same settings have one folder, which two ranks must not train in at once.
+            folders = [run.arm.folder(run.seed) for run in runs]
+            distinct = dict(zip(folders, runs, strict=True))
+            found = dict(zip(distinct, self._ranks.map(self._attempt, [*distinct.values()]), strict=True))
+            outcomes = [found[folder] | {"method": run.arm.label} for folder, run in zip(folders, runs, strict=True)]
+        for outcome in outcomes:
+            if "error" in outcome:
+                self.comparison.failures.append(outcome)
+            yield None if "error" in outcome else outcome
 
-    def _attempt(self, arm: _Arm, seed: int, stage: str, note: str = "") -> dict[str, Any] | None:
+    def _attempt(self, run: _Run) -> dict[str, Any]:
+        arm, seed, stage, note = run
         arm = replace(arm, data=arm.data.updated(dict.fromkeys(self.seeded_data_arguments, seed)))
-        folder = self.folder / arm.folder(seed)
+        folder, options = self._folder / arm.folder(seed), dict(arm.trainer.source)
+        if (device := self._ranks.device) is not None:
+            options |= {"accelerator": device.type, "devices": [device.index] if device.type == "cuda" else 1}
         model, data = partial(self._new_module, arm.model), partial(self._datamodule, arm.data)
-        trial = Trial(model, data, arm.trainer.source, seed=seed, folder=folder, callbacks=[self.bars])
-        self.bars.begin(f"{arm.label}{note}, seed {seed}")
+        trial = Trial(model, data, options, seed=seed, folder=folder, callbacks=[self._bars])
+        self._bars.begin(f"{arm.label}{note}, seed {seed}")
         try:
             earlier = trial.stored_scores(stage)
             scores = earlier or trial.scores(stage)
         except Exception as error:
             message = " ".join(f"{type(error).__name__}: {error}".split())
-            self.comparison.failures.append({"method": arm.label, "seed": seed, "error": message})
-            self.bars.finish(f"failed. {message}")
+            self._bars.finish(f"failed. {message}")
             write_text(folder / "error.txt", traceback.format_exc())
-            return None
+            return {"method": arm.label, "seed": seed, "error": message}
         (folder / "error.txt").unlink(missing_ok=True)
-        self.bars.finish("done earlier" if earlier else f"trained in {scores['seconds']:.1f} s")
+        self._bars.finish("done earlier" if earlier else f"trained in {scores['seconds']:.1f} s")
         return {"method": arm.label, "seed": seed, "folder": arm.folder(seed).as_posix(), "scores": scores}
 
     def _new_module(self, spec: Spec) -> LightningModule:
