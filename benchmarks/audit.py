@@ -1,13 +1,15 @@
-"""The time of a quick audit of the small CNN, and the memory of an audit as the data grows."""
+"""The time of a quick audit of the small CNN, the gain from bf16, and the memory of an audit as the data grows."""
 
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torchvision.models import resnet18
 
-from benchmarks.harness import Figure, clock, peak_megabytes
+from benchmarks.harness import Figure, call_seconds, clock, peak_megabytes
 from lightning_robust import audit
 from lightning_robust.models import build_model
 
@@ -34,6 +36,25 @@ def run(device: torch.device) -> Iterator[Figure]:
     few, many = (peak_megabytes(_audit_every_sample, device, size) for size in (1_000, 10_000))
     # Keeping the added images would take 110 MB.
     yield Figure("audit's added peak memory, from 1,000 images to 10,000", many - few, "MB", at_most=20)
+    if _has_bf16(device):
+        yield Figure("clean audit of ResNet-18 at 224 px, fp32 ÷ bf16-mixed", _bf16_gain(device), at_least=2.5)
+
+
+def _has_bf16(device: torch.device) -> bool:
+    """Without instructions for it, bf16 is emulated, and slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and (torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported())
+
+
+def _bf16_gain(device: torch.device, size: int = 256) -> float:
+    model = resnet18(num_classes=_CLASSES).to(device)
+    images = TensorDataset(torch.rand(size, 3, 224, 224), torch.arange(size) % _CLASSES)
+    audits = {
+        name: partial(_audit, model, images, checks="classes", precision=name) for name in ("32-true", "bf16-mixed")
+    }
+    seconds = call_seconds(audits, device, rounds=3)
+    return seconds["32-true"] / seconds["bf16-mixed"]
 
 
 def _audit_every_sample(device: torch.device, size: int) -> None:

@@ -6,7 +6,6 @@ import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,8 +21,9 @@ from lightning.pytorch import Trainer
 
 from lightning_robust._checks import whole_number
 from lightning_robust._distributed import launched_tasks, world_size
-from lightning_robust._lightning import attached_trainer, lending_trainer
+from lightning_robust._lightning import attached_trainer
 from lightning_robust.workflows._ranks import Ranks, portable
+from lightning_robust.workflows._subject import HISTORIES, History, Subject
 from lightning_robust.workflows._trial import quiet
 
 T = TypeVar("T")
@@ -163,12 +163,14 @@ def _run_spawned(fabric: Any, folder: Path, inherited: Callable[[Ranks], Any] | 
 
 
 class _Pickler(pickle.Pickler):
-    """Of a Trainer, which may hold much that cannot be pickled, keeps what the workflows ask about a model's past."""
+    """Leaves Trainers behind, since they hold much that cannot be pickled."""
 
     def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, Trainer):
-            return NotImplemented
-        return SimpleNamespace, (), {name: getattr(value, name, None) for name in ("current_epoch", "datamodule")}
+        return (_nothing, ()) if isinstance(value, Trainer) else NotImplemented
+
+
+def _nothing() -> None:
+    return None
 
 
 def _save(value: Any, path: Path) -> None:
@@ -176,8 +178,10 @@ def _save(value: Any, path: Path) -> None:
 
 
 def _save_work(work: Callable[[Ranks], Any], models: Sequence[Any], path: Path) -> None:
+    subjects = [Subject(model) for model in models if attached_trainer(model) is not None]
+    histories = {own.module: History(own.epochs, own.records) for own in subjects}
     try:
-        _save((work, [(attached_trainer(model), model) for model in models]), path)
+        _save((work, histories), path)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(
             f"With several devices the arguments go to new processes, and one cannot be pickled: {error}. Define it "
@@ -186,9 +190,7 @@ def _save_work(work: Callable[[Ranks], Any], models: Sequence[Any], path: Path) 
 
 
 def _load_work(path: Path, ranks: Ranks) -> Any:
-    # Mapped, so that the ranks hold one copy of a dataset between them.
-    work, trained = torch.load(path, "cpu", weights_only=False, mmap=True)
-    with ExitStack() as stack:
-        for trainer, model in trained:
-            stack.enter_context(lending_trainer(trainer, model, None))
-        return work(ranks)
+    # Mapped, so that the ranks hold one copy of its tensors between them.
+    work, histories = torch.load(path, "cpu", weights_only=False, mmap=True)
+    HISTORIES.update(histories)
+    return work(ranks)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,17 @@ from lightning_robust.models._build import UnbuiltNetwork
 from lightning_robust.models._text import encode_batch, encode_inputs, raw_inputs
 from lightning_robust.protocols import is_private, source_backed
 from lightning_robust.tasks import CausalLM, Multiclass, Task
+
+
+class History(NamedTuple):
+    """What a model's Trainer knew of it."""
+
+    epochs: int
+    records: list[RunRecord]
+
+
+#: In a spawned process, those of the models that came without their Trainers.
+HISTORIES: dict[nn.Module, History] = {}
 
 
 class Subject(Predictor):
@@ -67,6 +78,8 @@ class Subject(Predictor):
     @property
     def epochs(self) -> int:
         """How long the module's Trainer has trained it; 0 if that is not known."""
+        if HISTORIES and self.module in HISTORIES:
+            return HISTORIES[self.module].epochs
         return getattr(attached_trainer(self.module), "current_epoch", 0)
 
     def like(self, module: nn.Module) -> "Subject":
@@ -131,6 +144,8 @@ class Subject(Predictor):
         """What is known of its training data: from the first method in it, else from its Trainer's DataModule."""
         if records := [part.record for part in self.module.modules() if isinstance(part, RobustModule)]:
             return records[:1]
+        if HISTORIES and self.module in HISTORIES:
+            return HISTORIES[self.module].records
         data = source_backed(getattr(attached_trainer(self.module), "datamodule", None))
         state = {} if data is None else data.state_dict()
         return [RunRecord(source_state=state, split=state["split"])] if "split" in state else []

@@ -215,7 +215,7 @@ class _SliceProbe(Probe):
         if self.frozen is None:
             columns[0]["samples"] = values
         else:
-            samples, labels = self.samples(values.numpy(force=True)), hard_labels(batch.target).numpy(force=True)
+            samples, labels = self.samples(values.cpu().numpy()), hard_labels(batch.target).cpu().numpy()
             for index, one in enumerate(self.frozen):
                 columns[0][f"place_{index}"] = torch.from_numpy(one.locate(samples, labels))
         return columns
