@@ -166,6 +166,27 @@ def test_audit_and_repair_give_the_cpus_figures():
     assert_close(run_with_device(audit_and_repair, DEVICE), audit_and_repair("cpu"), atol=1e-3, rtol=0, equal_nan=True)
 
 
+def audit_slices_and_other_tasks(device):
+    torch.manual_seed(0)
+    quick = {"quick": True, "corruptions": ["contrast"], "attack_budgets": "2/255", "verbose": False}
+    model, data = network().to(device), loader(240, 60)
+    reports = [audit(model, data, slices=True, **quick | {"corruptions": []})]
+    reports.append(audit(model, data, slices=reports[0].figures["slices"]["rows"], checks="classes", verbose=False))
+    for name in NAMES:
+        own = problem(name)
+        reports.append(audit(own.network.to(device), own.loader(), task=name, **quick))
+        if name in ("binary", "multilabel", "regression"):
+            splits = dict.fromkeys(("train", "val", "test"), own.loader())
+            objective = {"binary": "accuracy", "multilabel": "macro_f1", "regression": "worst_group_mae"}[name]
+            reports.append(repair(own.network, splits, task=name, objective=objective, verbose=False).after)
+    return [{key: row["value"] for key, row in each.summary.items()} for each in reports]
+
+
+def test_slices_and_other_tasks_give_the_cpus_figures():
+    found = run_with_device(audit_slices_and_other_tasks, DEVICE)
+    assert_close(found, audit_slices_and_other_tasks("cpu"), atol=1e-3, rtol=1e-3, equal_nan=True)
+
+
 def disturb(device):
     torch.manual_seed(0)
     (inputs, target, _), model = (part[:2].to(device) for part in next(iter(images()))), image_network().to(device)
