@@ -20,7 +20,12 @@ from lightning_robust.attacks import NFGSM, PGD, Attack
 from lightning_robust.attacks._nfgsm import TRAINING_ONLY
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._clean_reference import prepare_batch
-from lightning_robust.callbacks._evaluation import EvaluationCallback, current_evaluation, unpack_for
+from lightning_robust.callbacks._evaluation import (
+    EvaluationCallback,
+    current_evaluation,
+    task_without_classes,
+    unpack_for,
+)
 from lightning_robust.callbacks._records import Columns
 from lightning_robust.evaluation import AttackProbe, LoaderView, Predictor, WorstCaseProbe, named_loaders
 from lightning_robust.evaluation._labels import read_labels, stored_labels
@@ -29,7 +34,7 @@ from lightning_robust.facts import DataFacts
 from lightning_robust.losses._counts import read_counts
 from lightning_robust.metrics._robust import tail_classes
 from lightning_robust.protocols import ProvidesAttack
-from lightning_robust.tasks import Binary, Multiclass, Task
+from lightning_robust.tasks import Task
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
 _KEYS = ("robust_accuracy", "balanced_robust_accuracy", "tail_robust_accuracy")
@@ -98,8 +103,7 @@ class AttackEvaluation(EvaluationCallback):
         self._subsets.clear()
         if self._has_default_attack:
             self.attack = pl_module.evaluation_attack() if isinstance(pl_module, ProvidesAttack) else PGD(steps=20)
-        task = getattr(pl_module, "task", None)
-        self._task = task if isinstance(task, Task) and not isinstance(task, Multiclass | Binary) else None
+        self._task = task = task_without_classes(pl_module)
         if self._task is not None and not (isinstance(self.attack, PGD) and self.attack.loss != "margin"):
             raise ValueError(
                 f"This attack needs one class per sample, and the task is {type(task).__name__}. Use PGD or FGSM "

@@ -16,7 +16,13 @@ from lightning_robust._labels import hard_labels
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._clean_reference import measure_training_set, set_up_training_set, with_units
 from lightning_robust.callbacks._corruption_report import CorruptionReport
-from lightning_robust.callbacks._evaluation import EvaluationCallback, current_evaluation, predictor_of
+from lightning_robust.callbacks._evaluation import (
+    EvaluationCallback,
+    class_logits,
+    current_evaluation,
+    predictor_of,
+    task_without_classes,
+)
 from lightning_robust.callbacks._records import Columns, is_in_order
 from lightning_robust.corruptions._corrupt import Preset
 from lightning_robust.corruptions._suite import DEFAULT_CORRUPTIONS, Suite
@@ -25,7 +31,7 @@ from lightning_robust.metrics._degradation import MOST_RESAMPLES, disparity_inte
 from lightning_robust.metrics._group_scores import BASE_METRICS, BaseMetric, Outcomes, group_scores, outcome_values
 from lightning_robust.metrics._tally import nanmin
 from lightning_robust.protocols import is_private
-from lightning_robust.tasks import Task
+from lightning_robust.tasks import CausalLM, Preference, Task
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
 _MOST_UNNAMED_GROUPS = 10_000
@@ -52,6 +58,8 @@ class CorruptionEvaluation(EvaluationCallback):
     Each clean batch of the first dataloader is corrupted on its device, so nothing but a few outcomes per sample
     is kept. Logs `corrupted_accuracy`, `worst_group_corrupted_accuracy` and `degradation_disparity`, each a mean
     over corruptions and severities. The full table is in ``reports["val"]`` and ``reports["test"]``.
+    Under a task without one class per sample it logs that mean of each of the task's figures instead, such as
+    `corrupted_worst_group_mae`, and has no table.
 
     Args:
         corruptions: Names from `corruptions.CORRUPTIONS`, or ``all``, or ``common`` for the first 15. For a
@@ -109,6 +117,7 @@ class CorruptionEvaluation(EvaluationCallback):
                 f"{type(pl_module).__name__} has no `forward`, which CorruptionEvaluation calls on corrupted images. "
                 "Define one that maps pixels to logits."
             )
+        self._check_task(task_without_classes(pl_module))
         if self.reference == "train" and is_private(pl_module):
             raise ValueError("`reference='train'` would release scores of the private records. Use `reference='test'`.")
         for other in trainer.callbacks:  # type: ignore[attr-defined]
@@ -137,12 +146,17 @@ class CorruptionEvaluation(EvaluationCallback):
     def measure(self, module: LightningModule, batch: Batch, positions: Tensor, stage: str) -> Columns:
         self._suite.check(batch.inputs)
         self._origin = self._suite.origin(getattr(batch.inputs, "shape", ()))
+        groups = {} if batch.group is None else {"group": batch.group}
+        if task_without_classes(module) is not None:
+            return {**CorruptionProbe(self._suite).measure(predictor_of(module), batch, positions), **groups}
         scores = CorruptionProbe(self._suite, self._score).measure(predictor_of(module), batch, positions)
         clean = {name: values[:, 0] for name, values in scores.items()}
         corrupted = {"hits": scores["hit"][:, 1:], "corrupted": scores["outcome"][:, 1:]}
-        return {**clean, **corrupted, **({} if batch.group is None else {"group": batch.group}), "position": positions}
+        return {**clean, **corrupted, **groups, "position": positions}
 
     def summarise(self, module: LightningModule, columns: Columns, stage: str) -> Mapping[str, Tensor | float]:
+        if (task := task_without_classes(module)) is not None:
+            return {f"{self._prefix}corrupted_{key}": value for key, value in _mean_figures(task, columns).items()}
         trainer = module.trainer
         loader = next(iter(named_loaders(current_evaluation(trainer)[1]).values()))
         if is_in_order(loader):
@@ -178,13 +192,25 @@ class CorruptionEvaluation(EvaluationCallback):
     def _prefix(self) -> str:
         return ("" if self.name is None else f"{self.name}_") + ("released_" if self._suite.is_released else "")
 
+    def _check_task(self, task: Task | None) -> None:
+        if isinstance(task, CausalLM | Preference):
+            raise ValueError(
+                f"Under the task {type(task).__name__} the inputs are also the answers, which a corruption would "
+                "change. Use the clean data."
+            )
+        if task is not None and (self.metric, self.reference, self._baseline) != ("accuracy", "test", None):
+            raise ValueError(
+                f"`metric`, `reference` and `baseline_errors` need one class per sample, and the task is "
+                f"{type(task).__name__}. Leave them out."
+            )
+
     def _name_groups(self, datamodule: Any) -> None:
         names = getattr(datamodule, "group_names", None) or range(getattr(datamodule, "num_groups", None) or 0)
         self._group_names = [str(name) for name in names]
         self._suite.name_groups(self._group_names)
 
     def _score(self, task: Task, logits: Tensor, target: Tensor) -> Columns:
-        target = hard_labels(target)
+        logits, target = class_logits(task, logits), hard_labels(target)
         hit, outcome = (outcome_values(logits, target, metric) for metric in ("accuracy", self.metric))
         return {"hit": hit, "outcome": outcome, "target": target}
 
@@ -230,6 +256,15 @@ class CorruptionEvaluation(EvaluationCallback):
             intervals=intervals[:-1].view(*grid, 2),
             interval=intervals[-1],
         )
+
+
+def _mean_figures(task: Task, columns: Columns) -> dict[str, Tensor]:
+    """The mean of each figure over the conditions along the columns' second axis, of which the first is clean."""
+    figures = [
+        task.summarise({name: values if name == "group" else values[:, index] for name, values in columns.items()})
+        for index in range(1, columns["is_nan"].shape[1])
+    ]
+    return {key: torch.tensor([float(own[key]) for own in figures]).mean() for key in figures[0]}
 
 
 def _outcomes(columns: Columns, name: str) -> Outcomes:

@@ -8,10 +8,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from lightning_robust._passes import forked_rng
+from lightning_robust.attacks._objectives import two_logits
 from lightning_robust.batch import Batch, unpack_batch, without_sample_index
 from lightning_robust.callbacks._records import Columns, Records, log_key
 from lightning_robust.evaluation import Predictor
 from lightning_robust.facts import declares_groups
+from lightning_robust.tasks import Binary, Multiclass, Task
 
 _IN_PROGRESS_BAR = ("balanced_accuracy", "worst_class_accuracy", "macro_f1", "mae", "mean_iou", "perplexity")
 
@@ -81,6 +83,25 @@ def unpack_for(module: LightningModule, batch: Any) -> Batch:
 def predictor_of(module: LightningModule) -> Predictor:
     """`module` at its Trainer's precision, which hooks do not get by themselves."""
     return Predictor(module, precision=module.trainer.precision_plugin.forward_context)
+
+
+def task_without_classes(module: LightningModule) -> Task | None:
+    """The module's task, unless each sample has one class."""
+    task = getattr(module, "task", None)
+    return task if isinstance(task, Task) and not isinstance(task, Multiclass | Binary) else None
+
+
+def require_classes(callback: Callback, module: LightningModule) -> None:
+    if (task := task_without_classes(module)) is not None:
+        raise ValueError(
+            f"{type(callback).__name__} needs one class per sample, and the task is {type(task).__name__}. Leave it "
+            "out; `audit` scores the classes and groups of any task."
+        )
+
+
+def class_logits(task: Task, outputs: Tensor) -> Tensor:
+    """One logit per class, also from a binary task's single one."""
+    return two_logits(outputs) if isinstance(task, Binary) else outputs
 
 
 def _with_real_groups(trainer: Trainer, columns: Columns) -> Columns:

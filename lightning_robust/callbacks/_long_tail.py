@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_robust._checks import number
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._clean_reference import measure_training_set
-from lightning_robust.callbacks._evaluation import EvaluationCallback, predictor_of
+from lightning_robust.callbacks._evaluation import EvaluationCallback, class_logits, predictor_of, require_classes
 from lightning_robust.callbacks._records import Columns
 from lightning_robust.evaluation import CleanProbe
 from lightning_robust.losses._counts import read_counts
@@ -46,6 +46,7 @@ class LongTailEvaluation(EvaluationCallback):
         self.train_gap = train_gap
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_classes(self, pl_module)
         if not self.train_gap:
             return
         if is_private(pl_module):
@@ -100,7 +101,7 @@ class LongTailEvaluation(EvaluationCallback):
 
 def _probe(num_classes: int) -> CleanProbe:
     def score(task: Task, logits: Tensor, target: Tensor) -> Columns:
-        if logits.shape[1:] != (num_classes,):
+        if class_logits(task, logits).shape[1:] != (num_classes,):
             raise ValueError(
                 f"LongTailEvaluation has counts for {num_classes} classes, but the module returned shape "
                 f"{tuple(logits.shape)}. Its forward must return one logit for each entry of `class_counts`."

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_robust.batch import Batch
-from lightning_robust.callbacks._evaluation import EvaluationCallback, predictor_of
+from lightning_robust.callbacks._evaluation import EvaluationCallback, predictor_of, require_classes
 from lightning_robust.callbacks._records import Columns
 from lightning_robust.evaluation import CleanProbe
 from lightning_robust.metrics._parity import accuracy_parity, demographic_parity, equalised_odds
@@ -19,6 +19,9 @@ class ParityEvaluation(EvaluationCallback):
     0 is parity. The gaps are NaN for data without groups and for a network that returns NaN. The module's
     ``forward`` must return logits ``(B, K)``; it is called once more per batch.
     """
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_classes(self, pl_module)
 
     def measure(self, module: LightningModule, batch: Batch, positions: Tensor, stage: str) -> Columns:
         if batch.group is None:
