@@ -16,8 +16,9 @@ from lightning_robust.config._specs import import_named_classes
 def run(command: str, arguments: Sequence[str]) -> int:
     """Call the function `command` of ``cli/_<command>.py`` with the options that are not null.
 
-    A required `data`, and `model` if the file has a ``MODEL_CLASS``, arrive as settings to build from. With a
-    `ckpt_path`, `data` is by default the checkpoint's. The file's ``from_arguments`` may add options.
+    A required `data`, and `model` if the file has a ``MODEL_CLASS``, arrive as settings to build from; an
+    optional `model` has only those that differ from the defaults. With a `ckpt_path`, `data` is by default the
+    checkpoint's. The file's ``from_arguments`` may add options.
     """
     import_named_classes()
     # A method inside a plain dict, as in `compare`, is a description from which each run builds its own.
@@ -31,8 +32,9 @@ def run(command: str, arguments: Sequence[str]) -> int:
     described = {"model": module.MODEL_CLASS} if hasattr(module, "MODEL_CLASS") else {}
     if "data" in flags and flags["data"].default is inspect.Parameter.empty:
         described["data"] = LightningDataModule
+    optional = [name for name in described if name in flags and flags[name].default is None]
     for name, base in described.items():
-        parser.add_subclass_arguments(base, name, required=True, fail_untyped=False)
+        parser.add_subclass_arguments(base, name, required=name not in optional, fail_untyped=False)
     parser.add_function_arguments(function, skip=set(described), fail_untyped=False, as_group=False)
     arguments = _with_switches_on(arguments, [f"--{name}" for name, flag in flags.items() if flag.default is False])
     typed = arguments
@@ -40,7 +42,7 @@ def run(command: str, arguments: Sequence[str]) -> int:
         parser.set_defaults(stored_data(arguments))
         arguments = with_checkpoint_last(arguments)
     config = parser.parse_args(arguments)
-    settings = {name: parser.settings(config, name) for name in described}
+    settings = {name: parser.settings(config, name, skip_default=name in optional) for name in described}
     values = vars(parser.instantiate(config)) | settings
     values |= module.from_arguments(typed) if hasattr(module, "from_arguments") else {}
     return function(**{name: value for name, value in values.items() if value is not None and name != "config"}) or 0

@@ -50,9 +50,10 @@ class Parser(LightningArgumentParser):
             return yaml.safe_dump(yaml.safe_load(text), sort_keys=False)
         return text
 
-    def settings(self, config: Namespace, key: str) -> Any:
+    def settings(self, config: Namespace, key: str, *, skip_default: bool = False) -> Any:
         """The section `key` as plain values."""
-        return yaml.safe_load(self.dump(config, skip_unset=False, skip_validation=True, format="yaml"))[key]
+        text = self.dump(config, skip_unset=False, skip_default=skip_default, skip_validation=True, format="yaml")
+        return yaml.safe_load(text).get(key)
 
 
 def _misread_by_locale(path: Path) -> str | None:

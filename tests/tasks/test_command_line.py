@@ -10,7 +10,7 @@ import yaml
 from PIL import Image
 from sklearn import metrics
 
-from lightning_robust import compare
+from lightning_robust import RobustModule, compare
 from lightning_robust.cli import main
 from lightning_robust.cli._predictions import check_output, write_predictions
 from lightning_robust.tasks import CausalLM, Preference, Regression, Segmentation
@@ -113,3 +113,33 @@ def test_masks_that_are_not_ours_stay():
     Image.fromarray(MASKS[0]).save("out_masks/0.png")
     with pytest.raises(FileExistsError):
         write_predictions(Path("out.csv"), [torch.zeros(1, 2, 2, dtype=torch.long)], Segmentation(), ["a", "b"], None)
+
+
+def test_compare_takes_the_config_of_a_fit(capsys):
+    model = {"class_path": "ERM", "init_args": {"model": "linear", "task": "regression", "learning_rate": 1e-9}}
+    Path("run.yaml").write_text(yaml.dump({"model": model, "data": data("regression"), "trainer": {"max_epochs": 1}}))
+    command = ["compare", "--config=run.yaml", "--methods=[SAM]", "--seeds=1"]
+    assert main([*command, "--shared={learning_rate: 0.1}"]) == 0
+    trained = RobustModule.load_from_checkpoint(next(Path().rglob("final.ckpt")))
+    assert (type(trained).__name__, trained.task.name, trained.hparams["learning_rate"]) == ("SAM", "regression", 0.1)
+    assert main([*command, "--model=SAM", "--model.rho=0.1"]) == 2
+    assert "`rho` is not one that all of them take" in capsys.readouterr().err
+
+
+class Deviation(Regression):
+    def summarise(self, columns):
+        return {"loss": columns["loss"].mean(), "deviation": columns["absolute_error"].mean()}
+
+
+def test_compare_is_told_which_way_a_figure_of_your_own_is_better():
+    def chosen(**options):
+        tuned = {"class_path": "ERM", "candidates": [{"learning_rate": 1e-9}, {"learning_rate": 0.1}]}
+        shared = {"model": "linear", "task": {"class_path": f"{__name__}.Deviation"}}
+        options |= {"shared": shared, "trainer": {"max_epochs": 6}, "seeds": 1, "progress": False}
+        found = compare({"tuned": tuned, "plain": "ERM"}, data("regression"), **options)
+        return [trial["chosen"] for trial in found.tuning["tuned"]].index(True)
+
+    assert (chosen(), chosen(select="min:deviation"), chosen(select="max:deviation")) == (1, 1, 0)
+    with pytest.warns(UserWarning, match="'min:deviation' if less is better"):
+        chosen(select="deviation")
+    assert "**" not in Path("runs/compare/table.md").read_text(encoding="utf-8")

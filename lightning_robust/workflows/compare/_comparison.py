@@ -13,6 +13,7 @@ _LOWER_IS_BETTER = (
     *("loss", "disparity", "parity", "odds", "error", "gap", "drift", "tdi", "norm", "epsilon", "seconds"),
     *("mae", "rmse", "perplexity"),
 )
+_HIGHER_IS_BETTER = ("accuracy", "f1", "precision", "recall", "iou", "auroc", "auc")
 
 
 class Estimate(NamedTuple):
@@ -37,7 +38,16 @@ def estimate(values: Sequence[float]) -> Estimate:
 
 def direction(metric: str) -> int:
     """1 if more of `metric` is better, -1 if less is."""
-    return -1 if set(metric.replace("/", "_").split("_")) & set(_LOWER_IS_BETTER) else 1
+    return -1 if _words(metric) & set(_LOWER_IS_BETTER) else 1
+
+
+def has_direction(metric: str) -> bool:
+    """Whether the name tells which way is better, as that of a user's own figure may not."""
+    return bool(_words(metric) & {*_LOWER_IS_BETTER, *_HIGHER_IS_BETTER})
+
+
+def _words(metric: str) -> set[str]:
+    return set(metric.replace("/", "_").split("_"))
 
 
 @dataclass(kw_only=True)

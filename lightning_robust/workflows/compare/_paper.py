@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_robust._files import printable, write_text
-from lightning_robust.workflows.compare._comparison import Comparison, direction, shown_metrics
+from lightning_robust.workflows.compare._comparison import Comparison, direction, has_direction, shown_metrics
 from lightning_robust.workflows.compare._tables import failed_runs, format_estimate, heading, markdown_text
 
 _LATEX = str.maketrans(
@@ -60,11 +60,12 @@ def _scores(comparison: Comparison, metric: str) -> list[_Cell]:
     estimates = {method: comparison.estimate(method, metric) for method in comparison.methods}
     defined = [value for value in estimates.values() if value.seeds]
     best = max(defined, key=lambda value: direction(metric) * value.mean)
+    is_ranked = len(defined) > 1 and has_direction(metric)
     cells = []
     for method, value in estimates.items():
         means = {format_estimate(one._replace(high=math.nan), metric) for one in (value, best)}
         fewer = f" (n = {value.seeds})" if 0 < value.seeds < _seeds(comparison, method) else ""
-        cells.append(_Cell(format_estimate(value, metric) + fewer, len(means) == 1 and len(defined) > 1))
+        cells.append(_Cell(format_estimate(value, metric) + fewer, len(means) == 1 and is_ranked))
     return cells
 
 

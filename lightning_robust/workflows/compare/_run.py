@@ -4,6 +4,7 @@ import math
 import re
 import statistics
 import traceback
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -26,13 +27,13 @@ from lightning_robust.workflows._launch import Devices, launch
 from lightning_robust.workflows._progress import RunProgress
 from lightning_robust.workflows._ranks import Ranks
 from lightning_robust.workflows._trial import Trial
-from lightning_robust.workflows.compare._comparison import Comparison, direction
+from lightning_robust.workflows.compare._comparison import Comparison, direction, has_direction
 from lightning_robust.workflows.compare._paper import write_paper_tables
 from lightning_robust.workflows.compare._plots import write_plots
 from lightning_robust.workflows.compare._tables import write_tables
 
 _ENTRY_KEYS = ("class_path", "init_args", "dict_kwargs", "model", "data", "trainer", "candidates")
-_HEADLINES = ("balanced_accuracy", "mean_average_precision", "mae", "mean_iou", "perplexity", "accuracy")
+_HEADLINES = ("balanced_accuracy", "mean_average_precision", "mae", "mean_iou", "perplexity", "accuracy", "loss")
 _MOST_RUNS = 100_000
 _FILES = {
     "results.json": rb'{\s*"format_version": \d+,\s*"summary"',
@@ -83,7 +84,8 @@ def compare(
         stage: Score on the ``test`` or the ``val`` set.
         metrics: The metrics to show. Files always hold all of them.
         select: The validation metric, or several to average, by which candidates are chosen. For a task without a
-            balanced accuracy, the default is its mean average precision, MAE, mean IoU, perplexity or accuracy.
+            balanced accuracy, the default is its mean average precision, MAE, mean IoU, perplexity, accuracy or
+            loss. For a metric of your own, write ``min:name`` if less is better, and ``max:name`` if more is.
         tuning_seeds: The seeds on which candidates are tried, or how many of `seeds`.
         seeded_data_arguments: Arguments of the DataModule that take each run's seed, to vary the split too.
         devices: How many devices share the runs, or which. Under torchrun or srun, ``auto`` is the job's tasks.
@@ -272,7 +274,22 @@ def _selection_score(scores: Mapping[str, float] | None, select: Sequence[str]) 
         return math.nan
     if list(select) == ["balanced_accuracy"]:
         select = [next((metric for metric in _HEADLINES if metric in scores), *select)]
-    return statistics.fmean(direction(metric) * scores[one_of("select", metric, scores)] for metric in select)
+    return statistics.fmean(_signed(scores, metric) for metric in select)
+
+
+def _signed(scores: Mapping[str, float], selected: str) -> float:
+    """The score that `selected` names, with the sign under which more is better."""
+    side, _, metric = selected.partition(":")
+    if side in ("min", "max"):
+        return scores[one_of("select", metric, scores)] * (-1 if side == "min" else 1)
+    value = scores[one_of("select", selected, scores)]
+    if not has_direction(selected):
+        warnings.warn(
+            f"The candidate with the highest {selected} is chosen. Write `select` as 'min:{selected}' if less is "
+            f"better, or as 'max:{selected}' to silence this.",
+            stacklevel=1,
+        )
+    return direction(selected) * value
 
 
 def _labelled(methods: Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
