@@ -7,6 +7,7 @@ from lightning_robust import ERM
 from lightning_robust.data import LongTailedDataModule
 from lightning_robust.data.sources import Digits, FrozenFeatures, Source, SourceData, Split
 from lightning_robust.models import TimmClassifier, build_model
+from lightning_robust.reports import export
 from tests.support import quiet_trainer
 
 
@@ -31,6 +32,8 @@ def test_features_first_computed_in_validation_can_be_trained_on(downloads):
     assert data.val_set[0][0].dtype == torch.float32
     assert module.model.head.in_features == data.input_shape[0]
     assert downloads == ["test_resnet"]
+    described = export(module, onnx=False)["model.json"].read_text(encoding="utf-8")
+    assert "the features that test_resnet gives its head" in described
 
 
 def test_a_state_from_before_the_published_crop_keeps_the_stretched_features(downloads):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_robust.data import SourceDataModule
+from lightning_robust.data.sources import FrozenFeatures
 from lightning_robust.models._text import Tokenizer
 
 _IMAGE_STEPS = (
@@ -20,6 +21,10 @@ _TABLE_STEPS = (
     "`has_gaps`, a second number follows that is 1 for an empty cell.",
     "Then take the columns that have `categories`, in order. Each gives a one-hot vector, which is all zeros for a "
     'value that is not listed. Values are trimmed{case}; an empty cell is "".',
+)
+_FEATURES_STEP = (
+    "Compute the features that {model} gives its head, as FrozenFeatures does. That network is not in this export; "
+    "to export it too, train it by name with `freeze_backbone=True`."
 )
 _AUDIO_STEPS = (
     "Read the clip as floats in [-1, 1], average its channels, and resample it to {rate} Hz.",
@@ -60,6 +65,8 @@ def describe_inputs(datamodule: Any, shape: Sequence[int]) -> dict[str, Any]:
     if not isinstance(datamodule, SourceDataModule):
         return unknown
     source = datamodule.source
+    if isinstance(source, FrozenFeatures):
+        return {"steps": [_FEATURES_STEP.format(model=source.model)]}
     if datamodule.eval_transform is not None:
         return {"steps": [f"Read samples as {type(source).__name__} does, then apply {datamodule.eval_transform!r}."]}
     if rate := datamodule.sample_rate:
