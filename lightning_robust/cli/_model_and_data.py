@@ -24,7 +24,7 @@ def model_and_data(
 
     Args:
         ckpt_path: A checkpoint of this library. With `model`, also a state dict or any Lightning checkpoint.
-        model: A timm name, which has its published weights unless `ckpt_path` is given; or your network's class.
+        model: A timm name or hf:<id>, with its published weights unless `ckpt_path` is given; or your network's class.
         model_options: Options of a timm network, such as input_size.
         data: The DataModule. By default the one that the checkpoint was trained on.
         device: Such as cpu or cuda:1. auto takes an accelerator if there is one.

@@ -1,4 +1,4 @@
-"""From a checkpoint, a timm name or a class to a model, for ``audit`` and ``export``."""
+"""From a checkpoint, a network's name or a class to a model, for ``audit`` and ``export``."""
 
 import pickle
 from collections.abc import Mapping
@@ -15,8 +15,10 @@ from lightning_robust.checkpoint._state import renamed_for, uncompiled_name
 from lightning_robust.cli._stored_settings import OTHER_WEIGHTS
 from lightning_robust.methods import ERM, RobustModule
 from lightning_robust.models import TimmClassifier
+from lightning_robust.models._hugging_face import HuggingFaceNetwork, is_hugging_face
 from lightning_robust.protocols import WrapsData
 from lightning_robust.tasks import Task
+from lightning_robust.tasks._names import check_suits
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def open_model(
     *,
     task: str | Task | None = None,
 ) -> SavedModel:
-    """This library's checkpoint; or the network `model`, with the weights at `path` or timm's published ones."""
+    """This library's checkpoint; or the network `model`, with the weights at `path` or its published ones."""
     if model is None:
         if path is None:
             raise ValueError("There is no model. Pass --ckpt_path, or a timm name as --model.")
@@ -81,6 +83,8 @@ def _named_network(
 
     if name.endswith((".ckpt", ".pt", ".pth", ".safetensors")):
         raise ValueError(f"--model takes the name of a network. Pass {name} as --ckpt_path.")
+    if is_hugging_face(name):
+        return _hugging_face_network(name, data, options, task, has_weights=has_weights)
     # Only the published weights are known to go with the published crop.
     defaults = {} if name in BUILT_IN else {"preprocessing": "resize" if has_weights else "published"}
     module = ERM(
@@ -89,15 +93,7 @@ def _named_network(
         pretrained=not (has_weights and name in BUILT_IN),
         model_options={**defaults, **(options or {})},
     )
-    if data is None:
-        raise ValueError(f"{name!r} is built to fit the data. Name a DataModule with --data.")
-    data.prepare_data()
-    data.setup("test")
-    facts = {fact: getattr(data, fact, None) for fact in ("input_shape", "num_classes")}
-    if None in facts.values():
-        raise ValueError(
-            f"To build {name!r}, {type(data).__name__} needs the attributes `input_shape` and `num_classes`."
-        )
+    facts = _sizes(name, data)
     if not has_weights:
         with torch.device("meta"):
             outline: Any = timm.create_model(name)
@@ -109,6 +105,38 @@ def _named_network(
                 "or give its weights with --ckpt_path."
             )
     return module.build(facts, download=not has_weights)
+
+
+def _hugging_face_network(
+    name: str,
+    data: LightningDataModule | None,
+    options: Mapping[str, Any] | None,
+    task: str | Task | None,
+    *,
+    has_weights: bool,
+) -> ERM:
+    module = ERM(name, task=task or "multiclass", pretrained=True, model_options=dict(options or {}))
+    facts = {} if module.task.name in ("causal_lm", "preference") else _sizes(name, data)
+    check_suits(module.task, data)
+    if module.build(facts, download=not has_weights).model.head is not None and not has_weights:
+        raise ValueError(
+            f"The published {name!r} has no head for this task and these classes, so its head would be random. "
+            f"Fine-tune it first (fit --model ERM --model.model {name} --model.pretrained true)."
+        )
+    return module
+
+
+def _sizes(name: str, data: LightningDataModule | None) -> dict[str, Any]:
+    if data is None:
+        raise ValueError(f"{name!r} is built to fit the data. Name a DataModule with --data.")
+    data.prepare_data()
+    data.setup("test")
+    facts = {fact: getattr(data, fact, None) for fact in ("input_shape", "num_classes")}
+    if None in facts.values():
+        raise ValueError(
+            f"To build {name!r}, {type(data).__name__} needs the attributes `input_shape` and `num_classes`."
+        )
+    return facts
 
 
 def _read_weights(path: str) -> Mapping[str, Any]:
@@ -127,8 +155,10 @@ def _read_weights(path: str) -> Mapping[str, Any]:
 
 
 def _load_weights(network: nn.Module, state: Mapping[str, Tensor], path: str) -> None:
-    if isinstance(network, TimmClassifier) and not any(uncompiled_name(key).startswith("backbone.") for key in state):
-        network = network.backbone
+    is_bare = not any(uncompiled_name(key).startswith("backbone.") for key in state)
+    is_whole = isinstance(network, HuggingFaceNetwork) and network.head is None
+    if is_bare and (is_whole or isinstance(network, TimmClassifier)):
+        network = network.get_submodule("backbone")
     try:
         network.load_state_dict(renamed_for(network, state))
     except RuntimeError as error:

@@ -69,7 +69,7 @@ def build_model(
     if is_hugging_face(name):
         named = HuggingFaceNetwork(name, input_shape, num_classes, pretrained=pretrained, download=download, **options)
         if activation_checkpointing:
-            named.backbone.gradient_checkpointing_enable({"use_reentrant": False})
+            named.backbone.activation_checkpointing_enable({"use_reentrant": False})
         return named
     if not len(input_shape):
         raise ValueError(

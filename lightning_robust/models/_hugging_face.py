@@ -1,6 +1,7 @@
 """Hugging Face models by name, with their own preprocessing and a head for the task."""
 
 import inspect
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
@@ -295,12 +296,23 @@ def _configure(config: Any, options: Mapping[str, Any]) -> None:
 def _load(auto: Any, config: Any, source: Mapping[str, Any] | None, arguments: Mapping[str, Any]) -> Any:
     if source is None:
         return auto.from_config(config, dtype=torch.float32, **arguments)
-    model, report = auto.from_pretrained(
-        **source, config=config, dtype=torch.float32, output_loading_info=True, **arguments
-    )
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(_is_worth_showing)
+    try:
+        model, report = auto.from_pretrained(
+            **source, config=config, dtype=torch.float32, output_loading_info=True, **arguments
+        )
+    finally:
+        logger.removeFilter(_is_worth_showing)
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("decoder.")):
         raise ValueError(
             f"The published weights lack {len(missing)} of the network's, such as {missing[0]}, which would stay "
             "random. Choose another model, or pass this one as an object."
         )
     return model
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """Published heads and poolers are left out on purpose, and missing weights get an error of their own."""
+    message = record.getMessage()
+    return "LOAD REPORT" not in message or "MISMATCH" in message or "CONVERSION" in message

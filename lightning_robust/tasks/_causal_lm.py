@@ -20,6 +20,8 @@ from lightning_robust.tasks._base import (
 )
 
 IGNORED = -100
+# What `transformers` models return whose logits have a language model's shape, and are not about the next token.
+_OTHER_OUTPUTS = ("MaskedLMOutput", "TokenClassifierOutput", "Seq2SeqLMOutput", "Seq2SeqMoEOutput")
 
 
 class CausalLM(Task):
@@ -47,6 +49,11 @@ class CausalLM(Task):
         return target.long()
 
     def read_outputs(self, returned: Any) -> Tensor:
+        if (kind := type(returned).__name__) in _OTHER_OUTPUTS:
+            raise ValueError(
+                f"The network returned a {kind}, whose logits are not those of the next token. Use a left-to-right "
+                "model from AutoModelForCausalLM. For labels of each token, subclass `tasks.Task` and pass it as task=."
+            )
         logits = unwrap_logits(returned)
         if not isinstance(logits, Tensor) or logits.ndim != 3:
             raise wrong_outputs(self, logits, "logits for every position, (batch, length, vocabulary)")

@@ -20,6 +20,7 @@ from lightning_robust.evaluation._autocast import DTYPES, Autocast
 from lightning_robust.methods import DPO, RobustModule
 from lightning_robust.methods._same_data import restore_data
 from lightning_robust.models._build import UnbuiltNetwork
+from lightning_robust.models._hugging_face import HuggingFaceNetwork
 from lightning_robust.models._text import encode_batch, encode_inputs, raw_inputs
 from lightning_robust.protocols import is_private, source_backed
 from lightning_robust.tasks import CausalLM, Multiclass, Task
@@ -152,8 +153,11 @@ class Subject(Predictor):
 
     @property
     def configured_classes(self) -> list[str]:
-        """The names in a Hugging Face model's config."""
-        names = getattr(getattr(self.network, "config", None), "id2label", None)
+        """The names in a Hugging Face model's config. One by name that was trained here has the data's instead."""
+        network = self.network
+        if isinstance(network, HuggingFaceNetwork) and network.head is None and "class_names" not in self.facts:
+            network = network.backbone
+        names = getattr(getattr(network, "config", None), "id2label", None)
         return [str(name) for _, name in sorted(names.items())] if isinstance(names, dict) else []
 
     def privacy(self) -> dict[str, Any]:
@@ -164,4 +168,7 @@ class Subject(Predictor):
 
 def restore_encoders(subjects: Sequence[Subject], datamodule: Any, *, training: bool = False) -> None:
     """Have `datamodule` encode and divide its data as in training, rather than afresh."""
+    for network in (subject.network for subject in subjects):
+        if isinstance(network, HuggingFaceNetwork):
+            network.check_sample_rate(getattr(datamodule, "sample_rate", None))
     restore_data([record for subject in subjects for record in subject.records], datamodule, training=training)

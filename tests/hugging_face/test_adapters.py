@@ -148,7 +148,7 @@ def test_sam_steps_alike_with_activation_checkpointing(named):
         sgd = partial(torch.optim.SGD, lr=0.5)
         module = SAM(named("bert"), rho=1, pretrained=True, adapter=LoRA(), model_options=options, optimizer=sgd)
         fit(module, tiny.loader("bert"))
-        assert module.model.backbone.is_gradient_checkpointing == recomputes
+        assert module.model.backbone.is_activation_checkpointing == recomputes
         weights.append(flat_weights(module))
     torch.testing.assert_close(*weights)
 

@@ -1,5 +1,7 @@
 """Hugging Face models by name and as objects, against what transformers itself computes."""
 
+import logging
+
 import pytest
 import torch
 import transformers as hf
@@ -154,3 +156,22 @@ def test_dinov2_gives_its_published_features():
     pixels = (127 + 100 * (ramp / 9).sin()).to(torch.uint8)
     expected = published(name)(**published(name, hf.AutoImageProcessor)(list(pixels), return_tensors="pt"))
     assert torch.cosine_similarity(features(name, pixels / 255, (3, 90, 120)), expected.pooler_output) > 0.995
+
+
+@pytest.mark.parametrize("kind", ["BertForMaskedLM", "BertForTokenClassification"])
+def test_a_model_object_that_predicts_no_next_token_gets_no_perplexity(kind):
+    model = getattr(hf, kind)(tiny.bert_config(num_labels=len(tiny.WORDS)))
+    with pytest.raises(ValueError, match="not those of the next token"):
+        quiet_trainer().test(ERM(model, task="causal_lm"), DataLoader([{"input_ids": torch.arange(5)}]))
+
+
+def test_a_pooler_that_is_left_out_goes_unreported(named, caplog):
+    name, logger = named("bert"), logging.getLogger("transformers")
+    logger.addHandler(caplog.handler)
+    try:
+        build_model(name, (), 2, pretrained=True)
+        assert "pooler" not in caplog.text
+        hf.AutoModel.from_pretrained(name.removeprefix("hf:"), add_pooling_layer=False)
+        assert "pooler" in caplog.text
+    finally:
+        logger.removeHandler(caplog.handler)

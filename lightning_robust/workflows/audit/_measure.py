@@ -270,7 +270,7 @@ class Evaluator:
         holder = getattr(holder, "datamodule", holder)
         is_transfer = data.split == "test" and getattr(holder, "test_source", None) is not None
         source = getattr(holder, "test_source" if is_transfer else "source", holder)
-        place = getattr(source, "path", None) or getattr(source, "root", None)
+        place = getattr(source, "root" if getattr(source, "path", None) is None else "path", None)
         split = {"test": "test", "val": "validation", "train": "training"}[data.split]
         return {
             "name": type(source).__name__ + (f" ({Path(place).name})" if isinstance(place, str | Path) else ""),
