@@ -8,6 +8,8 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Sampler, TensorDataset, WeightedRandomSampler
 
 from lightning_robust import DPSGD, ERM, repair
+from lightning_robust.data import DemographicDataModule
+from lightning_robust.data.sources import Table
 from lightning_robust.methods import _user_datasets
 from lightning_robust.workflows.repair import _run
 from tests.repair.support import biased, loaders, quick_repair, shortcut, worst_cell
@@ -89,6 +91,17 @@ def test_validation_data_that_was_trained_on_is_named():
     assert "Validation data: The model was trained on 600" in notes(
         quick_repair(biased(), {**data, "val": data["train"]})
     )
+
+
+@pytest.mark.parametrize(("keep_overlap", "verdict"), [(False, "repaired"), (True, "unproven")])
+def test_a_datamodule_that_keeps_training_samples_in_its_test_set_proves_nothing(keep_overlap, verdict):
+    inputs, target, group = shortcut(2400, 0, 0.5).tensors
+    rows = [",".join(map(str, row)) for row in torch.column_stack([inputs, target, group]).tolist()]
+    for name, part in (("train.csv", rows[:1600]), ("test.csv", rows[1200:])):
+        Path(name).write_text("\n".join(["a,b,c,d,y,g", *part]))
+    source = Table("train.csv", test_path="test.csv", target="y", group="g", features=list("abcd"))
+    result = quick_repair(biased(), DemographicDataModule(source, val_fraction=0.3, keep_overlap=keep_overlap))
+    assert result.verdict == verdict
 
 
 def test_a_private_models_training_samples_are_not_even_fingerprinted(monkeypatch):

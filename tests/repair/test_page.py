@@ -47,6 +47,9 @@ def test_the_page_has_the_figures_and_does_not_send_the_reader_round_again():
     assert "Class “0” in group “0”" in section(result, "worse-off")
     assert "Class “0” in group “1”" not in section(result, "worse-off")
     assert "Held: Accuracy may fall by at most 1.0 points" in section(result, "constraints")
+    assert re.search(
+        rf"The worst was <bdi>class “\d” in group “\d”</bdi>, which went from {before}", result.page.read_text()
+    )
     assert result.page.read_text().count("<circle") == len(result.trials)
     weak = quick_repair(biased(), data, constraints="accuracy >= 0.999")
     assert weak.after.findings and "next-step" not in weak.after.page.read_text()

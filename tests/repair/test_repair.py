@@ -161,6 +161,7 @@ def test_a_resampled_training_loader_serves():
     [
         ({"data": {"train": loaders()["train"]}}, "Add a validation or a test split"),
         ({"data": {"valid": None}}, "'train', 'val' and 'test'"),
+        ({"data": list(loaders().values())}, "which is which"),
         ({"objective": "worst"}, "Choose one of"),
         ({"objective": "corrupted_accuracy"}, "cannot be measured"),
         ({"fixes": "magic"}, "Choose one of"),

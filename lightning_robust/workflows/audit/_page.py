@@ -68,12 +68,18 @@ def render_page(figures: Mapping[str, Any], measurement: Measurement) -> str:
     sections = [
         (check, figures[check.name], measurement.results[check.name], environment.from_string(check.template))
         for check in measurement.checks
+        if "skipped" not in figures[check.name]
     ]
+    has_privacy = "skipped" not in figures["privacy"] or "baseline" in figures["privacy"]
+    headings = {check.name: check.heading for check in measurement.checks}
+    headings |= {} if has_privacy else {"privacy": "Privacy"}
     return environment.get_template("page.html").render(
         figures,
         shown=shown_metrics(figures),
         opening=opening(figures, headlines_of(measurement.checks)),
         sections=sections,
+        skipped=[(name, own, figures[name]["skipped"]) for name, own in headings.items() if "skipped" in figures[name]],
+        has_privacy=has_privacy,
         glossary=_GLOSSARY,
         headlines=headlines_of(measurement.checks),
         class_names=measurement.population.class_names,

@@ -13,6 +13,12 @@ from lightning_robust.workflows.repair._scoring import FIGURES, points_after, un
 from lightning_robust.workflows.repair._verdict import breakdowns
 
 _COMPARISONS = {">=": "at least", "<=": "at most", ">": "above", "<": "below"}
+_WORST_OF = {
+    "worst_class_accuracy": "classes",
+    "worst_group_accuracy": "groups",
+    "worst_group_mae": "groups",
+    "worst_group_class_accuracy": "pairs",
+}
 
 
 def render_page(
@@ -25,13 +31,17 @@ def render_page(
     environment = page_environment(__package__)
     environment.filters.update(unit_of=unit_of, points_after=points_after, is_lower_better=_is_lower_better)
     titles = {row["name"]: row["title"] for row in figures["summary"]}
+    parts = breakdowns(after)
+    plural = _WORST_OF.get(figures["objective"])
     return environment.get_template("repair.html").render(
         figures,
         titles=titles,
         goal=after["summary"].get(figures["objective"]),
         objective_words=FIGURES[figures["objective"] or "accuracy"].words,
         is_wrapped=is_wrapped,
-        breakdowns=breakdowns(after),
+        breakdowns=parts,
+        weakest=next((part["rows"][0] for part in parts if part["plural"] == plural), None),
+        overall=next(row for row in figures["summary"] if row["name"] in ("accuracy", "mae")),
         constraint_words=[_in_words(own, titles) for own in constraints],
         trade_off=_trade_off(figures["trials"]),
     )

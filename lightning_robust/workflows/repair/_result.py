@@ -56,7 +56,7 @@ class RepairResult:
         yield f"{figures['verdict'].upper()}: {figures['sentence']}"
         yield from (f"  Found: {title}." for title in figures["findings"])
         if figures["fix"] is not None:
-            yield f"  Fix: {figures['fix']['words']} ({figures['fix']['fix']}), the best of {len(self.trials)} tried."
+            yield f"  Fix: {figures['fix']['words']} ({figures['fix']['fix']}), of {len(self.trials) - 1} tried."
             yield ""
             yield f"  {'On test data':<28}{'before':>8}{'after':>8}  change (95% interval)"
             for row in figures["summary"]:

@@ -274,9 +274,10 @@ class Selection:
         notes, val = self.notes, self._sliced_validation
         sizes = val.cells.unique(return_counts=True)[1]
         if not self._can_cross_fit:
+            who, each = ("Some class has", "class") if val.has_classes else ("There are", "group")
             notes.append(
-                "Some class has too few validation samples to fit on and still be judged by, so nothing was fitted on "
-                "validation data. Hold out more: at least five of every class, and better fifty."
+                f"{who} too few validation samples to fit on and still be judged by, so nothing was fitted on "
+                f"validation data. Hold out more: at least five of every {each}, and better fifty."
             )
         elif sizes.min() < _FEW_SAMPLES:
             smallest = "class or pair of group and class" if val.has_classes else "group"

@@ -1,5 +1,6 @@
 """Which samples train, which choose and which prove."""
 
+import re
 from collections.abc import Mapping
 from itertools import chain, islice
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import RandomSampler, WeightedRandomSampler
 
 from lightning_robust.checkpoint import RunRecord
-from lightning_robust.evaluation import LoaderView
+from lightning_robust.evaluation import LoaderView, named_loaders
 from lightning_robust.methods import RobustModule
 from lightning_robust.methods._same_data import held_out_notes, record_loaders
 from lightning_robust.protocols import is_private, source_backed
@@ -21,6 +22,8 @@ from lightning_robust.workflows.repair._samples import assign_folds
 Split = Literal["train", "val", "test"]
 _SPLITS: tuple[Split, ...] = ("train", "val", "test")
 _HELD_OUT: tuple[Literal["val", "test"], ...] = ("val", "test")
+# This library's DataModules also remark on overlaps that they have removed, or cannot rule out.
+_OVERLAP = re.compile(r"not held out(?!, and were left out)|on the same data are too high")
 # A sampler of the user's own may never end.
 _MOST_DRAWS_PER_SAMPLE = 10
 
@@ -38,6 +41,10 @@ class Splits:
         if self.datamodule is not None:
             self._data = dict.fromkeys(_splits_of(data, model), data)
         elif not isinstance(data, Mapping):
+            if len(named_loaders(data)) > 1:
+                raise ValueError(
+                    "`data` lists several loaders. Say which is which: {'train': ..., 'val': ..., 'test': ...}."
+                )
             self._data = {"test": data}
         elif unknown := [key for key in data if key not in _SPLITS]:
             raise ValueError(f"`data` has the key {unknown[0]!r}. Give its loaders under 'train', 'val' and 'test'.")
@@ -84,8 +91,8 @@ class Splits:
         """Reasons to believe that the samples that choose (``val``) or prove (``test``) are not held out."""
         records = Subject(model).records
         if source_backed(self.datamodule) is not None:
-            # It keeps the splits apart itself, and only an earlier repair's record says more.
-            found = {"val": held_out_notes([RunRecord(repairs=own.repairs) for own in records], None, [], "val")}
+            notes = {split: held_out_notes(records, self.datamodule, None, split) for split in _HELD_OUT}
+            found = {split: list(filter(_OVERLAP.search, own)) for split, own in notes.items()}
         else:
             # Even a count of a private model's training samples would be outside its ledger.
             found, earlier = {}, [self._loader("train")] if self.has_train and not is_private(model) else []

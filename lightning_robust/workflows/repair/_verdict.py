@@ -80,7 +80,7 @@ def decide(
     reasons = [
         *doubts,
         *(["That is clearly worse: keep the original."] if most < 0 else []),
-        *(["The interval does not rule out that nothing was gained."] if not least > 0 and not most < 0 else []),
+        *(["A change of that size could be chance."] if not least > 0 and not most < 0 else []),
         *([f"The constraint {broken[0]} does not hold there."] if broken else []),
     ]
     return {

@@ -97,7 +97,8 @@ class Groups(Check):
                 return
             if gap < LEAST_GAP:
                 within = f"{100 * abs(gap):.1f} points {'behind' if gap > 0 else 'ahead'}"
-                yield f"{behind}, which its mix of classes explains: class for class it is {within}."
+                explains = "explains" if gap < plain.gap / 2 else "explains in part"
+                yield f"{behind}, which its mix of classes {explains}: class for class it is {within}."
                 return
 
     def unmeasured(self, measurement: "Measurement", results: list[Table]) -> dict[str, str | None]:
