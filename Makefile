@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TESTS ?= test
 
-.PHONY: demo quick test lint notebooks benchmarks gpu oldest
+.PHONY: demo quick test lint docs notebooks benchmarks gpu oldest
 
 demo: $(VENV)/.installed
 	$(BIN)/lightning-robust demo
@@ -19,6 +19,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build
 
 notebooks: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 -m notebook tests/test_notebooks.py
