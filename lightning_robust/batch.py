@@ -105,6 +105,10 @@ def without_sample_index(groups: Tensor | None) -> Tensor | None:
 def unpack_batch(batch: Any) -> Batch:
     """Read a tuple, or a dict with the usual keys, as a :class:`Batch` with int64 labels and groups.
 
+    Inputs go under ``inputs``, ``input``, ``image``, ``images``, ``img``, ``pixel_values``, ``features``, ``x`` or
+    ``data``; the target under ``target``, ``targets``, ``label``, ``labels`` or ``y``; and the group under ``group``,
+    ``groups``, ``sensitive`` or ``sensitive_features``.
+
     >>> unpack_batch({"image": torch.zeros(2, 4), "label": torch.tensor([1, 0])}).target
     tensor([1, 0])
     """

@@ -67,6 +67,11 @@ def corrupt(
 ) -> Any:
     """Return corrupted copies of `images`, with the same shape, dtype and device.
 
+    An image's sides may have 4 to 8,192 pixels. From severity 1 to 5, ``typos`` change 5, 10, 20, 35 and 50% of the
+    words of four letters or more, and ``letter_case``, which an uncased tokenizer undoes, 10, 25, 50, 75 and 100% of
+    all words. ``white_noise`` leaves a signal-to-noise ratio of 30, 20, 15, 10 and 5 dB, and spares the padding.
+    ``gain`` is 6, 12, 18, 24 and 30 dB up or down, and clips at full scale.
+
     Args:
         images: ``(B, C, H, W)`` or ``(C, H, W)``, grey or RGB; uint8, or floats in [0, 1] before normalisation.
             Or a string or a list of them; or float waveforms ``(B, samples)`` or ``(samples,)``.

@@ -45,6 +45,9 @@ class CorruptedDataModule(LightningDataModule):
     LightningModule, unless the Trainer has one. `corrupted_dataloader` gives the same images for a loop of your own.
     Attributes, hooks and checkpointed state are those of `datamodule`.
 
+    Released files are ``labels.npy`` and ``<corruption>.npy``, paired with the clean images by order, or ImageNet-C's
+    ``<corruption>/<severity>/<class>/``, paired by name. Labels that disagree, as under shuffling, are refused.
+
     Args:
         datamodule: Any DataModule of images in [0, 1], text or audio. By default the digits, with stand-in groups.
         corruptions: Names from `corruptions.CORRUPTIONS`, or ``all``, or ``common`` for the first 15. For text and

@@ -17,6 +17,10 @@ _AUTO_RATIO = 10.0
 class LongTailedDataModule(SourceDataModule):
     """Thins the training set to a profile of class sizes. Validation and test data stay whole.
 
+    n_max is the size of the smallest class before thinning. Data that is imbalanced already is thinned further from its
+    largest class, or left as it is, with a warning, if it has the ratio. `seed` chooses the samples, and a higher ratio
+    keeps a subset of what a lower one keeps. A ratio that would empty a class is refused.
+
     Args:
         source: The dataset; the digits by default.
         imbalance_ratio: The largest class's size over the smallest's, at least 1. ``auto`` is 10 for balanced

@@ -29,6 +29,10 @@ class ConCutMix(RobustModule):
 
     The default criterion is Balanced Softmax with ``prior_scale=0.9``. Penalties see the labels by area.
 
+    The views' crop and jitter are this library's choice. BatchNorm's statistics see the classified images only, the
+    contrastive term is over each rank's own batch, and the projection networks are not part of `model`. A small network
+    in a short run can do better with ``mix_probability=0``.
+
     Args:
         model: A network or the name of one.
         mix_probability: The share of batches that are mixed.

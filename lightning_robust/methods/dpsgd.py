@@ -45,6 +45,10 @@ class DPSGD(RobustModule):
     yourself, or both to stop when the budget is spent. `epsilon` is what has been spent over all fits, and
     `privacy_statement()` says what it covers.
 
+    An epoch is ⌈1/q⌉ steps at the sampling rate q, and an empty draw is a step of noise. With adaptive clipping the
+    noise multiplier is σ = (σ_grad⁻² + σ_count⁻²)^−½. Between two steps you may change the learning rate, replace the
+    optimizer, and freeze or thaw parameters.
+
     Args:
         model: A network or the name of one.
         target_epsilon: The budget for this module's whole life, resumed and repeated fits included.

@@ -43,6 +43,9 @@ class MCAT(AdversarialTraining):
     That would take a Lipschitz constant L of the unit features (then ε < margin/L), which is not known, and real
     features lie off their class's vector, where the margin can be zero. Use robust accuracy to judge a network.
 
+    An epoch that records features takes one more forward pass per batch, and keeps the newest 32,768/K features per
+    class and rank, and at least 8. A class without training samples gets a warning and ordinary PGD.
+
     Args:
         model: A network or the name of one.
         manifold_weight: λ. At 0 the attack is ordinary PGD; the generators are still fitted, to measure drift.

@@ -32,6 +32,8 @@ class REAT(AdversarialTraining):
     The feature term pairs each tail sample i with every sample j. It averages
     ±(π_i^−½ + π_j^−½)·KL(softmax φ_i ‖ softmax φ_j)/D, drawing a class together and pushing others away.
 
+    The tail is the rarest third of the classes. The push is capped at log D, which keeps the loss bounded below.
+
     Args:
         model: A network or the name of one.
         tail_weight: The weight of the feature term. At 0 this is adversarial training with Balanced Softmax.

@@ -34,6 +34,11 @@ class ConfusionSpectralPenalty(Penalty):
     ranks that batch is the union of theirs, so every rank must make the call, and the gradient is scaled for
     DDP's averaging. In eval mode Ĉ stays as it is and ranks do not talk.
 
+    Soft labels weight the means, so even a small share fills a class's column, and labels that are soft everywhere cost
+    K times the time: smooth them in the criterion, not in the batch. The term stays in single precision under autocast,
+    and has no second derivative. Up to 128 classes, repeated squaring finds the singular vectors; above that, at most
+    160 Lanczos steps do.
+
     Args:
         class_counts: Training samples per class. A method fills them in from the data.
         weight: α.

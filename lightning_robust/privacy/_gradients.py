@@ -47,6 +47,11 @@ def clipped_gradients(
     The network's ``.grad``, buffers and the rule's bound are left alone. A record whose gradient is not finite adds
     nothing. A network or criterion that couples records is refused. `inputs` are a tensor or a mapping of tensors.
 
+    One backward pass serves Linear, Conv, GroupNorm, LayerNorm, Embedding and frozen BatchNorm layers, class tokens,
+    position embeddings and layer scales. Transposed convolutions, PReLU, RMSNorm and InstanceNorm have that one call
+    differentiated per record. Other parameters take a second pass, each record alone and with its own dropout masks. So
+    do all parameters of a network that branches on tensor values or uses activation checkpointing.
+
     Returns:
         The sum for each trainable parameter by name, in fp32 or wider, and the unclipped norms ``(B,)``.
 

@@ -42,6 +42,9 @@ class ImageFolder(Source):
 
     Classes are the training folders, in the order that `class_order` gives.
 
+    The validation folder may also be called ``valid`` or ``validation``. Held-out folders may lack some classes. Hidden
+    files are ignored, and any other file that is skipped causes a warning. `ImageFiles` lists the formats.
+
     Args:
         root: The folder.
         size: The side of a square, or (height, width). By default, images of one size up to 224 pixels keep

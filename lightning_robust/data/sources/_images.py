@@ -53,6 +53,9 @@ class ImageFiles:
     Each image is turned upright, laid on white if it is transparent, scaled to cover `size` and cropped about
     its centre. A set that fits in 1.5 GB once decoded is read from disk only once.
 
+    JPEG, PNG, BMP, GIF, PPM, TIFF and WebP are read. There is a warning if a 16-bit image comes out nearly black, if
+    transparency leaves an image blank, and if a file has several frames, of which only the first is read.
+
     Args:
         paths: One file per row. None is opened until its row is asked for.
         size: The side of a square, or (height, width).
