@@ -50,7 +50,8 @@ _FUNCTIONS = {function.__name__: function for function in _ALL}
 #: The benchmark's 15 test corruptions, then the 4 that it sets aside for validation.
 CORRUPTIONS = tuple(_FUNCTIONS)
 #: Those of strings, and of waveforms.
-TEXT_CORRUPTIONS, AUDIO_CORRUPTIONS = tuple(SHARES), tuple(DECIBELS)
+TEXT_CORRUPTIONS = tuple(SHARES)
+AUDIO_CORRUPTIONS = tuple(DECIBELS)
 BY_MODALITY = {"image": CORRUPTIONS, "text": TEXT_CORRUPTIONS, "audio": AUDIO_CORRUPTIONS}
 _MODALITIES = {name: modality for modality, names in BY_MODALITY.items() for name in names}
 
