@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -9,7 +10,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,23 @@ def locked_folder(output_dir: str | Path, name: str) -> Iterator[Path]:
             if not takes_turns:
                 with suppress(OSError):
                     path.unlink()
+
+
+@contextmanager
+def own_folder(root: str | Path, name: str) -> Iterator[Path | None]:
+    """Reserve `root` under `name`, and yield None; or, while another run has it, a new ``version_N`` inside it."""
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked_folder(root, name))
+            other = None
+        except FileExistsError:
+            for number in itertools.count():
+                with suppress(FileExistsError):
+                    (other := Path(root, f"version_{number}").expanduser()).mkdir()
+                    break
+        except (OSError, NotImplementedError):  # Training must not depend on a file system that has locks.
+            other = None
+        yield other
 
 
 def require_ours(

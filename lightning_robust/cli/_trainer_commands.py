@@ -2,21 +2,25 @@
 
 import itertools
 import sys
+import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from fsspec.core import url_to_fs
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_robust._files import printable
+from lightning_robust._files import own_folder, printable
 from lightning_robust._lightning import claim_log_folder, save_without_waiting_for_validation
 from lightning_robust.checkpoint import TRAINING_ONLY_ARGUMENTS, RunRecord
 from lightning_robust.cli._help import ShortHelp
 from lightning_robust.cli._parser import Parser
-from lightning_robust.cli._predictions import check_output, write_predictions
+from lightning_robust.cli._predictions import ONE_LOADER, PredictionSpool, check_output, write_predictions
 from lightning_robust.cli._stored_settings import (
     StoreSettings,
     stored_settings,
@@ -32,14 +36,14 @@ from lightning_robust.workflows._trial import DEFAULT_EPOCHS, LENGTH_OPTIONS, fa
 
 def run(arguments: Sequence[str]) -> int:
     import_named_classes()
-    with failing_if_stopped():
-        _CLI(arguments[0], with_checkpoint_last(arguments[1:]))
+    with failing_if_stopped(), ExitStack() as resources:
+        _CLI(arguments[0], with_checkpoint_last(arguments[1:]), resources)
     return 0
 
 
 class _CLI(LightningCLI):
-    def __init__(self, command: str, options: list[str]) -> None:
-        self._command = command
+    def __init__(self, command: str, options: list[str], resources: ExitStack) -> None:
+        self._command, self._resources = command, resources
         self._defaults, self._record = stored_settings(options, resumes=command == "fit")
         super().__init__(
             RobustModule,
@@ -74,6 +78,12 @@ class _CLI(LightningCLI):
                 stored = (self._record or {}).get("trainer") or {"max_epochs": DEFAULT_EPOCHS}
                 for name in stored.keys() & LENGTH_OPTIONS:
                     trainer[name] = stored[name]
+            # A logger gives each run a folder. Without one, checkpoints go straight into the root.
+            root = str(trainer.default_root_dir or ".")
+            uses_root = trainer.logger in (False, []) and "://" not in root and rank_zero_only.rank == 0
+            if uses_root and (folder := self._resources.enter_context(own_folder(root, "fit"))):
+                warnings.warn(f"Another run is writing to {root}, so this one uses {folder}.", stacklevel=1)
+                trainer.default_root_dir = str(folder)
         elif self._command == "predict":
             if config.ckpt_path is None:
                 raise ValueError("`predict` needs trained weights. Pass --ckpt_path.")
@@ -93,7 +103,9 @@ class _CLI(LightningCLI):
             claim_log_folder(logger)
         if self.config[self._command].ckpt_path == "last":
             trainer.callbacks.append(_RequireLastCheckpoint())
-        if self._command == "fit":
+        if self._command != "fit":
+            trainer.callbacks.append(_StopOnSignal())
+        else:
             settings = self.parser.settings(self.config, "fit")  # type: ignore[attr-defined]
             trainer.callbacks.append(StoreSettings(settings["data"], settings["trainer"]))
             save_without_waiting_for_validation(trainer)
@@ -110,15 +122,17 @@ class _CLI(LightningCLI):
             print(f"Checkpoint: {printable(saved)}")
 
     def predict(self, **arguments: Any) -> None:
+        batches = PredictionSpool(self._resources.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
+        self.trainer.callbacks.append(batches)  # type: ignore[attr-defined]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Skipped [\d,]+ image\(s\):")
             try:
-                batches: Any = self.trainer.predict(**arguments, return_predictions=True)
+                self.trainer.predict(**arguments, return_predictions=False)
             except DamagedFileError as error:
                 hint = "--data.skip_damaged true leaves such files of --data.predict_path out, and lists them."
                 raise ValueError(f"{str(error).strip()}\n{hint}") from error
-        if not batches or isinstance(batches[0], list):
-            raise ValueError("`predict` needs exactly one dataloader, with at least one sample.")
+        if not batches.batches:
+            raise ValueError(ONE_LOADER)
         path, dataset = self.config.predict.output, getattr(self.trainer.predict_dataloaders, "dataset", None)
         count = write_predictions(path, batches, self.model.task, self.model.facts.class_names, dataset)
         print(f"Wrote {count} predictions to {printable(str(path))}")
@@ -150,6 +164,16 @@ def _rate(arguments: Mapping[str, Any]) -> float | None:
     optimizer = arguments.get("optimizer")
     own = optimizer.get("init_args", {}).get("lr") if isinstance(optimizer, Mapping) else None
     return arguments.get("learning_rate") or own
+
+
+class _StopOnSignal(Callback):
+    """Outside `fit`, Lightning notes SIGTERM and carries on."""
+
+    def on_test_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.received_sigterm:
+            raise SIGTERMException
+
+    on_validation_batch_end = on_predict_batch_end = on_test_batch_end
 
 
 class _RequireLastCheckpoint(Callback):

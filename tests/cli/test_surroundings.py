@@ -16,11 +16,14 @@ from lightning.pytorch import Callback
 from matplotlib.figure import Figure
 from PIL import Image
 
+from lightning_robust import RobustModule
 from lightning_robust._files import show
 from lightning_robust.cli import main
 from lightning_robust.workflows import _plot_text
 from lightning_robust.workflows._plot_text import drawable
 from tests.cli.test_trainer_commands import DATA, QUIET, fit
+
+WITHOUT_LOGGER = [*QUIET[:2], "--trainer.logger=false", "--trainer.max_steps=1"]
 
 
 class Signal(Callback):
@@ -31,6 +34,12 @@ class Signal(Callback):
         if self.when == "train":
             signal.raise_signal(self.number)
 
+    def on_test_batch_start(self, *_, **__):
+        if self.when == "batch":
+            signal.raise_signal(self.number)
+
+    on_validation_batch_start = on_predict_batch_start = on_test_batch_start
+
     def on_test_end(self, *_):
         signal.raise_signal(self.number)
 
@@ -40,6 +49,7 @@ class Signal(Callback):
     [
         (["fit", "--model=ERM", *QUIET], signal.SIGTERM, "train"),
         (["fit", "--model=ERM", *QUIET], signal.SIGINT, "train"),
+        (["validate", "--model=ERM", *QUIET], signal.SIGTERM, "batch"),
         (["compare", "--methods=[ERM]"], signal.SIGTERM, "train"),
         (["compare", "--methods=[ERM]"], signal.SIGTERM, "test"),
     ],
@@ -52,6 +62,21 @@ def test_a_signal_gives_the_status_that_a_shell_expects(command, number, when):
     finally:
         signal.signal(signal.SIGINT, before)
     assert not list(Path().rglob("results.json"))
+
+
+class AnotherFit(Callback):
+    def on_train_start(self, *_):
+        assert main(["fit", "--model=SAM", *DATA, *WITHOUT_LOGGER]) == 0
+
+
+def test_simultaneous_fits_without_a_logger_have_a_folder_each():
+    with pytest.warns(UserWarning, match="Another run"):
+        assert main(["fit", "--model=ERM", *DATA, *WITHOUT_LOGGER, f"--trainer.callbacks={__name__}.AnotherFit"]) == 0
+    for folder, method in ((Path(), "ERM"), (Path("version_0"), "SAM")):
+        (saved,) = folder.glob("checkpoints/*")
+        assert type(RobustModule.load_from_checkpoint(saved)).__name__ == method
+        assert method in (folder / "config.yaml").read_text()
+    assert not list(Path().glob(".*"))
 
 
 @pytest.mark.parametrize("write", [lambda: main(["--help"]), lambda: show("the ε of")])
