@@ -27,6 +27,7 @@ class RunRecord:
         trains_all_heads: Whether every head of a network with several counts as the head, or only the last.
         repairs: What each `repair` changed, and which data it read.
         adjusts_logits: How many logits a layer that a repair added to the network remaps; 0 if there is none.
+        numbered_groups: How many groups the user's own dataloaders showed in training, where none were declared.
         base: If the base model's frozen weights are left out: its name, their names, and a digest of them all.
     """
 
@@ -43,6 +44,7 @@ class RunRecord:
     repairs: list[dict[str, Any]] = field(default_factory=list)
     adjusts_logits: int = 0
     base: dict[str, Any] | None = None
+    numbered_groups: int = 0
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:

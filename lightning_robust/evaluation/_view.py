@@ -1,6 +1,7 @@
 """The one way to read a dataloader outside Lightning's loop."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
+    ConcatDataset,
     DataLoader,
     Dataset,
     DistributedSampler,
@@ -19,6 +21,7 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
+from lightning_robust._splits import Fingerprinted
 from lightning_robust.batch import Batch, unpack_batch
 
 _SHARED_OPTIONS = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
@@ -85,21 +88,34 @@ class LoaderView:
     @property
     def units(self) -> Tensor | None:
         """The person or patient behind the sample at each position, if the dataset's `units` has any of them twice."""
-        dataset, rows = self._innermost()
-        units: Any = getattr(dataset, "units", None)
-        if isinstance(units, list | tuple) and all(map(np.isscalar, units)):
-            units = np.array(units)
-        if getattr(units, "ndim", 0) != 1 or len(units) != len(dataset):
+        parts = self._parts()
+        listed = [_units_of(dataset) for dataset, _, _ in parts]
+        if all(units is None for units in listed):
             return None
-        found, numbers = np.unique(np.asarray(units)[rows], return_inverse=True)
-        return torch.from_numpy(numbers) if len(found) < len(rows) else None
+        numbers, count = np.empty(len(self._all_rows()), np.int64), 0
+        by_origin = defaultdict(list)
+        for (dataset, rows, positions), units in zip(parts, listed, strict=True):
+            # The ids of a source's splits mean something only among those that share its inputs.
+            origin = id(dataset.inputs) if isinstance(dataset, Fingerprinted) and hasattr(dataset, "inputs") else 0
+            by_origin[None if units is None else origin].append(
+                (positions if units is None else units[rows], positions)
+            )
+        for shares in by_origin.values():
+            ids, positions = map(np.concatenate, zip(*shares, strict=True))
+            found, own = np.unique(ids, return_inverse=True)
+            numbers[positions], count = count + own, count + len(found)
+        return torch.from_numpy(numbers) if count < len(numbers) else None
 
     @property
     def names(self) -> list[str]:
         """What to call the sample at each position: the dataset's `sample_names()`, else its row. Not for a stream."""
-        dataset, rows = self._innermost()
-        names = dataset.sample_names() if hasattr(dataset, "sample_names") else None
-        return [str(row) if names is None else names[row] for row in rows]
+        parts, named = self._parts(), {}
+        for dataset, rows, positions in parts:
+            names = dataset.sample_names() if hasattr(dataset, "sample_names") else None
+            # Rows of several datasets would share their numbers.
+            for row, position in zip(rows.tolist(), positions.tolist(), strict=True):
+                named[position] = str(row if len(parts) == 1 else position) if names is None else names[row]
+        return [named[position] for position in range(len(named))]
 
     def samples(self, purpose: str) -> Dataset:
         """This view as a dataset. `purpose` names what needs one, for the error that a stream raises."""
@@ -168,16 +184,11 @@ class LoaderView:
             if wanted is not None and not (wanted >= start).any():
                 return
 
-    def _innermost(self) -> tuple[Any, Sequence[int]]:
-        """The dataset under any Subsets, and the row in it of each position."""
+    def _parts(self) -> list[tuple[Any, np.ndarray, np.ndarray]]:
         if not self.is_indexed:
-            return None, ()
-        dataset: Any = self.loader.dataset
-        rows = self._all_rows()
-        while isinstance(dataset, Subset):
-            rows = [int(dataset.indices[row]) for row in rows]
-            dataset = dataset.dataset
-        return dataset, rows
+            return []
+        rows = np.asarray(self._all_rows(), np.int64)
+        return list(_leaves(self.loader.dataset, rows, np.arange(len(rows))))
 
     def _all_rows(self) -> Sequence[int]:
         # A sampler that lists rows may be what keeps validation samples out of training.
@@ -194,3 +205,23 @@ def named_loaders(loaders: Any) -> Mapping[Any, Any]:
         return loaders
     several = isinstance(loaders, Sequence) and all(hasattr(loader, "dataset") for loader in loaders)
     return dict(enumerate(loaders if several and loaders else [loaders]))
+
+
+def _leaves(dataset: Any, rows: np.ndarray, positions: np.ndarray) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+    """The datasets under any Subset and ConcatDataset, each with its own rows and the `positions` of those."""
+    if isinstance(dataset, Subset):
+        yield from _leaves(dataset.dataset, np.asarray(dataset.indices, np.int64)[rows], positions)
+    elif isinstance(dataset, ConcatDataset) and not hasattr(dataset, "units") and not hasattr(dataset, "sample_names"):
+        rows, ends = rows % max(1, len(dataset)), dataset.cumulative_sizes
+        for part, start, end in zip(dataset.datasets, [0, *ends], ends, strict=False):
+            inside = (start <= rows) & (rows < end)
+            yield from _leaves(part, rows[inside] - start, positions[inside])
+    else:
+        yield dataset, rows, positions
+
+
+def _units_of(dataset: Any) -> np.ndarray | None:
+    units: Any = getattr(dataset, "units", None)
+    if isinstance(units, list | tuple) and all(map(np.isscalar, units)):
+        units = np.array(units)
+    return np.asarray(units) if getattr(units, "ndim", 0) == 1 and len(units) == len(dataset) else None

@@ -29,6 +29,7 @@ from lightning_robust.callbacks._attached import attach
 from lightning_robust.checkpoint import RunRecord
 from lightning_robust.checkpoint._arguments import pass_again_message
 from lightning_robust.checkpoint._state import uncompiled_name
+from lightning_robust.evaluation import Tally
 from lightning_robust.losses._base import Criterion, LossFunction, per_sample_losses
 from lightning_robust.methods._class_means import StartFromClassMeans, check_class_means
 from lightning_robust.methods._loss_watch import NON_FINITE_REMEDY, LossWatch
@@ -178,6 +179,7 @@ class RobustModule(TaskModule):
         self._frozen_at_setup: list[nn.Parameter] = []
         self._optimizer_id: int | None = None
         self._stepped_at: int | None = None
+        self._groups_seen: Tally | None = None
         self._has_run_seed = self._has_own_loss = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -322,6 +324,7 @@ class RobustModule(TaskModule):
         if accumulation_scheduler(self.trainer) is not None:
             self.automatic_optimization = False
         self._total_steps, self._stepped_at = total_steps(self.trainer), None
+        self._groups_seen = None if "num_groups" in self.facts.known() else Tally()
         for schedule in self._schedules():
             if schedule.total_steps is None or math.isfinite(self._total_steps):
                 self._size(schedule, self._total_steps)
@@ -376,7 +379,10 @@ class RobustModule(TaskModule):
 
     def _accumulate_gradients(self, batch: Any, *, takes_step: bool) -> Tensor | None:
         """Add this batch's share to ``.grad``; if `takes_step`, leave the gradient equal on all ranks."""
-        loss = self.training_loss(self.unpack_batch(batch))
+        unpacked = self.unpack_batch(batch)
+        if self._groups_seen is not None and unpacked.group is not None:
+            self._groups_seen.add({"group": unpacked.group})
+        loss = self.training_loss(unpacked)
         self._backward(loss, takes_step=takes_step)
         if self._logs_now(takes_step):
             self.log("train/loss", loss.detach(), prog_bar=True, batch_size=1)
@@ -409,6 +415,8 @@ class RobustModule(TaskModule):
 
     def on_train_epoch_end(self) -> None:
         self._loss_watch.check(self.global_step)
+        self._count_groups()
+        self._groups_seen = None
         self._follow_last_step()
         if not self.automatic_optimization:
             self._step_schedulers("epoch", self.current_epoch, on_plateau=True)
@@ -416,7 +424,16 @@ class RobustModule(TaskModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if not all(weight.isfinite().all() for weight in self.model.parameters()):
             raise FloatingPointError(f"The weights are non-finite, so they were not saved. {NON_FINITE_REMEDY}")
+        self._count_groups()
         super().on_save_checkpoint(checkpoint)
+
+    def _count_groups(self) -> None:
+        """From the first epoch, so that an audit misses a group even if it is the one with the highest number."""
+        groups = None if self._groups_seen is None else self._groups_seen.columns().get("group")
+        if groups is not None and len(groups):
+            # The third element may be a sample index, even one that is drawn with replacement.
+            count = int(groups.max()) + 1
+            self.record.numbered_groups = count if count <= len(groups) / 4 else 0
 
     def restore(self, record: RunRecord) -> None:
         super().restore(record)

@@ -240,3 +240,13 @@ def test_units_may_be_a_list_of_names():
     data = blobs(30)
     data.units = [f"person {row // 3}" for row in range(30)]
     assert LoaderView(DataLoader(data, 8)).units.tolist() == [row // 3 for row in range(30)]
+
+
+@pytest.mark.parametrize(("third", "passes"), [(torch.arange(96) % 3, False), (torch.arange(96), True)])
+def test_a_gate_misses_the_highest_group_of_a_plain_training_loader(third, passes):
+    trainer = quiet_trainer()
+    trainer.fit(ERM("linear"), DataLoader(list(zip(*blobs().tensors[:2], third, strict=True)), 16))
+    trainer.save_checkpoint("a.ckpt")
+    model = ERM.load_from_checkpoint("a.ckpt")
+    report = run(model, loader(seed=1), thresholds=["worst_group_accuracy >= 0"], **CLEAN_ONLY)
+    assert report.passed == passes

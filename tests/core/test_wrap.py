@@ -5,13 +5,13 @@ import csv
 import pickle
 import pkgutil
 import re
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loops.optimization.automatic import Closure
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.nn import functional as F
@@ -209,8 +209,8 @@ def test_a_step_may_skip_batches_and_serve_validation():
             self.log("checked", self.training_step(batch, 0))
 
     trainer = quiet_trainer()
-    # Lightning says this once in a process.
-    with warnings.catch_warnings(action="ignore"):
+    Closure.warning_cache.clear()  # Lightning says this once in a process.
+    with pytest.warns(UserWarning, match="returned `None`"):
         trainer.fit(SAM.wrap(Shared()), loader(), loader())
     assert trainer.callback_metrics["checked"] < 1
 

@@ -1,7 +1,8 @@
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, SubsetRandomSampler, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
+from lightning_robust.data.sources import Split
 from lightning_robust.evaluation import LoaderView
 
 DATA = TensorDataset(torch.zeros(11, 1), torch.arange(11))
@@ -38,3 +39,16 @@ def test_rows_that_a_sampler_keeps_out_stay_out(options):
 def test_an_iterator_is_not_used_up():
     with pytest.raises(ValueError, match="iterator"):
         LoaderView(iter(DataLoader(DATA)))
+
+
+def test_joined_datasets_keep_their_units_and_names():
+    def split(names):
+        return Split(torch.zeros(4, 1), torch.zeros(4), units=torch.tensor([0, 1, 0, 1]), names=names)
+
+    ours, other = split("abcd"), split("wxyz")
+    joined = ours.select(torch.tensor([0, 1])) + Subset(DATA, [4, 5]) + other + ours.select(torch.tensor([2]))
+    view = LoaderView(DataLoader(Subset(joined, range(8, -1, -1))))
+    assert view.names == ["c", "z", "y", "x", "w", "5", "6", "b", "a"]
+    members = [(view.units == unit).nonzero()[:, 0].tolist() for unit in view.units.unique()]
+    assert sorted(members) == [[0, 8], [1, 3], [2, 4], [5], [6], [7]]
+    assert LoaderView(DataLoader(DATA + DATA)).units is None

@@ -95,10 +95,11 @@ def read_population(subjects: Sequence[Subject], data: HeldOut, given: Mapping[s
         raise ValueError("There are no samples to audit. Hold some out, or choose the other `split`.")
     inputs, task = first[0].select(slice(2)).inputs, subjects[0].task
     trained_groups = () if "group_names" in given else subjects[0].facts.get("group_names", ())
+    numbered = max((record.numbered_groups for record in subjects[0].records), default=0)
     groups = {
         "group_names": given.get("group_names") or declared.get("group_names", []),
         "group_attributes": {} if "group_names" in given else declared.get("group_attributes", {}),
-        "least_groups": declared.get("num_groups") or subjects[0].facts.get("num_groups", 0),
+        "least_groups": declared.get("num_groups") or subjects[0].facts.get("num_groups", numbered),
         "lost_groups": _lost_groups(trained_groups, declared.get("group_names", ())),
     }
     if not isinstance(task, Multiclass) and not getattr(built_in_scorecard(task), "by_class", ()):
