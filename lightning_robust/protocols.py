@@ -46,6 +46,10 @@ class SourceBacked(Protocol):
         """Whether its state holds something that was fitted on the training samples. Known after `setup`."""
         ...
 
+    def withhold_rare_values(self, *, withhold: bool) -> None:
+        """Keep the values of single records out of its state, for a new private model; or no longer."""
+        ...
+
     def keep_split(self, split: Mapping[str, Any] | None, *, training: bool) -> None:
         """Hold out nothing that the model with this record has seen."""
         ...

@@ -216,6 +216,17 @@ class SourceDataModule(LightningDataModule):
             return source.fit_on is None and bool(source.feature_names)
         return type(source).fit is not Source.fit and bool(source.state_dict())
 
+    def withhold_rare_values(self, *, withhold: bool) -> None:
+        """Keep the values of single records out of a table's encoders, or no longer. Call `setup` first."""
+        source = self.source
+        if not isinstance(source, FeatureSource) or not self._is_set_up:
+            return
+        if source.withhold_rare_values(self._divisions["source"].fresh_train, withhold=withhold):
+            # Rows are recognised by their encoded values.
+            samples = Samples(source, self._loaded["source"].data, same_per_class=self._is_balanced)
+            self._loaded, self._recorded = {"source": samples}, None
+            self._set_up_again()
+
     def prepare_data(self) -> None:
         if self.trainer is None or not self._predicts_new_samples(self.trainer.state.fn):
             self._download()

@@ -57,7 +57,7 @@ def held_out_notes(
 def _overlap_notes(records: Sequence[RunRecord], loaders: Any, split: Literal["val", "test"]) -> list[str]:
     trained = [own for record in records if (own := (record.source_state or {}).get("source", {}).get("encodings"))]
     served = filter(None, map(loader_encodings, named_loaders(loaders).values()))
-    if any(theirs != ours for theirs in served for ours in trained):
+    if any(not _agree(theirs, ours) for theirs in served for ours in trained):
         # No row would be recognised either.
         return [_ENCODED_AFRESH]
     stored = [part["samples"] for record in records for part in (record.split or {}).values() if "samples" in part]
@@ -145,12 +145,21 @@ def _restore(data: SourceBacked, states: Sequence[Any], splits: Sequence[Any], t
     # An empty state matters too, to a source that may have one.
     fitted = {state["source_class"] for state in states if state and state["source"]}
     states = [state for state in states if state and (not fitted or state["source_class"] in fitted)]
-    if any(state["source"] != states[0]["source"] for state in states):
+    if any(not _agree(state["source"], states[0]["source"]) for state in states):
         raise ValueError(_DIFFERENT_ENCODINGS)
     if states:
         data.load_state_dict(states[0])
     if splits := [split for split in splits if split]:
         data.keep_split(reduce(combined, splits), training=training)
+
+
+def _agree(first: Any, second: Any) -> bool:
+    """Whether two states of encoders are equal, but for the categories that a private model has withheld."""
+    if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
+        return all(_agree(first[key], second[key]) for key in first)
+    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+        return all(one is None or other is None or _agree(one, other) for one, other in zip(first, second, strict=True))
+    return bool(first == second)
 
 
 def _first_mismatch(names: Sequence[str], theirs: Mapping[int, str]) -> int | None:

@@ -168,6 +168,8 @@ class TaskModule(LightningModule):
             own, self._counts_from = _without_counts(own), None
         known = {**self._meet_data(own, stage), **own}
         if stage == "fit" and (data := self._source_datamodule()):
+            if self.record.source_state is None:
+                data.withhold_rare_values(withhold=is_private(self))
             self.record.source_state = {key: value for key, value in data.state_dict().items() if key != "split"}
         has_layers = not isinstance(self.model, UnbuiltNetwork)
         discover = Discovery(

@@ -6,6 +6,7 @@ import uuid
 import warnings
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack
+from weakref import WeakSet
 
 from lightning.pytorch import Trainer
 from torch import nn
@@ -32,10 +33,11 @@ from lightning_robust.privacy._clipping import clipping_rule
 from lightning_robust.privacy._ledger import Caveat, Ledger
 from lightning_robust.privacy._randomness import run_randomness
 from lightning_robust.privacy._statement import declare, privacy_statement, save_statement
-from lightning_robust.protocols import source_backed
 from lightning_robust.tasks._names import NAMED
 
 _log = logging.getLogger("lightning.pytorch.lightning_robust")
+# The networks that have taken private steps. Their ε is with their module.
+_TRAINED: WeakSet[nn.Module] = WeakSet()
 
 
 class DPSGD(RobustModule):
@@ -104,6 +106,8 @@ class DPSGD(RobustModule):
         self.augmentations = whole_number("augmentations", augmentations)
         self.insecure_seed, self._randomness = insecure_seed, run_randomness(insecure_seed)
         self.ledger = Ledger()
+        for ledger in _outermost_ledgers(self.model):
+            self.ledger.include(ledger)
         self._feed: Any = None
         self._step: Any = None
         self._steps_allowed: float = 0
@@ -167,6 +171,7 @@ class DPSGD(RobustModule):
         step.add(batch)
         if takes_step:
             step.release()
+            _TRAINED.add(self.model)
             self._steps_allowed -= 1
             if self._steps_allowed < 1:
                 self._stop()
@@ -222,9 +227,15 @@ class DPSGD(RobustModule):
         super().on_train_start()
         plan, self._budget_ends_fit = self.trainer.strategy.broadcast(self._plan(self.trainer, self._feed))
         self._step = self._checked_step(self._feed, plan.noise_multiplier if plan.steps else 0)
+        if self.model in _TRAINED and not self.ledger.steps:
+            warnings.warn(
+                "Another DPSGD has trained this network, and this one's ε starts from zero, as if those weights were "
+                "public. To go on counting, use `DPSGD.from_module(trained, ...)`.",
+                stacklevel=1,
+            )
         self._first_epoch, self._planned_for = self.current_epoch, self._privacy_settings
         self._run = self.trainer.strategy.broadcast(uuid.uuid4().hex)
-        if (data := source_backed(self.trainer.datamodule)) and data.stores_training_values():  # type: ignore[attr-defined]
+        if (data := self._source_datamodule()) and data.stores_training_values():
             declare(self.ledger, Caveat.FITTED_ENCODERS, "For a table, set `fit_on` to a public one with its columns.")
         self._steps_allowed = math.inf if self.target_epsilon is None else plan.steps
         folder = self.trainer.log_dir
@@ -320,6 +331,13 @@ class DPSGD(RobustModule):
 
 
 observe_delivered_batches(DPSGD, DPSGD._seal)
+
+
+def _outermost_ledgers(network: nn.Module) -> list[Ledger]:
+    """Those of private modules inside `network`. Each already counts the ones inside itself."""
+    if isinstance(network, DPSGD):
+        return [network.ledger]
+    return [ledger for child in network.children() for ledger in _outermost_ledgers(child)]
 
 
 def _optional(check: Any, name: str, value: Any, **limits: float) -> Any:

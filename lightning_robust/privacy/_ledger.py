@@ -58,6 +58,14 @@ class Ledger(nn.Module):
         """Count one step. The latest mechanism comes last."""
         self.entries[mechanism] = self.entries.pop(mechanism, 0) + 1
 
+    def include(self, other: "Ledger") -> None:
+        """Add the steps of an earlier, separate run."""
+        for entry, steps in other.entries.items():
+            self.entries[entry] = self.entries.get(entry, 0) + steps
+        for order, cost in other.search_cost.items():
+            self.search_cost[order] = self.search_cost.get(order, 0.0) + cost
+        self.caveats |= other.caveats
+
     def charge_search(self, curve: np.ndarray) -> None:
         """From now on account for the whole search, of Rényi `curve`, that chose these steps' result."""
         self.search_cost = dict(zip(RENYI_ORDERS, (curve - renyi_curve(self.phases)).tolist(), strict=True))

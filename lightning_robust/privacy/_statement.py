@@ -38,7 +38,7 @@ CAVEATS = {
     ),
     Caveat.FITTED_ENCODERS: (
         "The source's encoders were fitted on the private records without noise, and checkpoints and exports hold "
-        "them. For a table these are exact means and deviations and every category, even one from a single record."
+        "them. For a table these are exact means and deviations, and the names of categories."
     ),
 }
 _REPRODUCIBLE = "Anybody who knows `insecure_seed`, which the checkpoint holds: they can subtract the noise."

@@ -8,14 +8,16 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from PIL import Image
+from torch import nn
 from torch.utils.data import DataLoader, Subset
 
-from lightning_robust import DPSGD
+from lightning_robust import DPSGD, ERM, audit
 from lightning_robust.data import ShiftedDataModule, SourceDataModule
 from lightning_robust.data.sources import Split, Table
 from lightning_robust.privacy import PrivateStep
+from lightning_robust.reports import export
 from tests.privacy.fits import fit, numbered, private
-from tests.support import network
+from tests.support import network, quiet_trainer
 
 SPLIT = Split(*numbered(12).dataset.tensors[:2])
 
@@ -58,17 +60,60 @@ def test_a_split_that_holds_one_sample_twice_is_refused(twice):
         caveats_of(twice)
 
 
+def telling_table(**options):
+    """One person, in four rows, has a kind and an award that nobody else has."""
+    rows = [f"p{index},{index % 7},0,{'ab'[index % 3 % 2]},{index % 2}\n" for index in range(40)]
+    Path("public.csv").write_text("who,x,award,kind,y\n" + "".join(rows))
+    Path("t.csv").write_text("who,x,award,kind,y\n" + "".join(rows) + "me,3,4400,unheard-of,1\n" * 4)
+    source = Table("t.csv", target="y", unit="who", **options)
+    return SourceDataModule(source, val_fraction=0, test_fraction=0)
+
+
 @pytest.mark.parametrize("fit_on", [None, "public.csv"])
-def test_encoders_that_hold_a_private_value_are_stated(fit_on, recwarn):
-    rows = [f"{index % 7},{'ab'[index % 3 % 2]},{index % 2}\n" for index in range(40)]
-    Path("public.csv").write_text("x,kind,y\n" + "".join(rows))
-    Path("t.csv").write_text("x,kind,y\n" + "".join(rows) + "3,unheard-of,1\n")
-    data = SourceDataModule(Table("t.csv", target="y", fit_on=fit_on), val_fraction=0, test_fraction=0)
-    fit(module := private("linear"), data).trainer.save_checkpoint("a.ckpt")
-    is_held = b"unheard-of" in Path("a.ckpt").read_bytes()
+@pytest.mark.parametrize("loader_alone", [False, True])
+def test_encoders_from_private_rows_are_stated_and_spell_out_nobodys_values(fit_on, loader_alone, recwarn):
+    (data := telling_table(fit_on=fit_on)).setup()
+    module = private(nn.Linear(data.input_shape[0], 2))
+    fit(module, data.train_dataloader() if loader_alone else data).trainer.save_checkpoint("a.ckpt")
+    described = export(module, datamodule=data, onnx=False)["model.json"].read_text()
+    assert b"unheard-of" not in Path("a.ckpt").read_bytes() and "unheard-of" not in described
+    _, award, kind = json.loads(described)["input"]["columns"]
+    assert (award["mean"], award["scale"], kind["categories"][:2]) == (0, 1, ["a", "b"])
+    # Training saw the rows as the stored encoders make them.
+    assert data.train_set[43][0][1:].tolist() == [4400, 0, 0] + [0] * (fit_on is None)
     is_stated = any("encoders" in caveat for caveat in module.privacy_statement()["caveats"])
     is_told = any("`fit_on`" in str(warning.message) for warning in recwarn)
-    assert is_held == is_stated == is_told == (fit_on is None)
+    assert is_stated == is_told == (fit_on is None)
+
+
+def test_a_plain_model_after_a_private_one_gets_every_category_and_serves_as_its_baseline():
+    data = telling_table(ignore=["award"], test_where="x = 5")
+    fit(module := private("linear"), data)
+    quiet_trainer().fit(plain := ERM("linear"), data)
+    assert "kind = unheard-of" in data.source.feature_names
+    report = audit(module, data, baseline=plain, corruptions=[], attack_budgets=[], verbose=False)
+    (logged,) = quiet_trainer().test(module, data, verbose=False)
+    assert report.figures["summary"]["accuracy"]["value"] == pytest.approx(logged["test/accuracy"])
+
+
+def test_a_private_model_with_withheld_values_still_knows_its_table():
+    telling_table()
+    data = SourceDataModule(Table("t.csv", target="y", ignore=["who"]), test_fraction=0.5)
+    Path("t.csv").write_text(Path("public.csv").read_text() + "me,3,4400,c,1\nyou,2,17,d,0\n")
+    fit(private("linear"), data).trainer.save_checkpoint("a.ckpt")
+    again = SourceDataModule(Table("t.csv", target="y", ignore=["who"]), test_fraction=0.5)
+    quiet_trainer().test(DPSGD.load_from_checkpoint("a.ckpt"), again, verbose=False)
+    assert any("withheld" in column for column in again.source.state_dict()["encodings"])
+    assert again.test_set.rows.tolist() == data.test_set.rows.tolist()
+
+
+def test_epsilon_does_not_start_again_in_silence_on_privately_trained_weights():
+    fit(first := private())
+    fit(second := private(first))
+    fit(third := private(nn.Sequential(second)))
+    assert (second.ledger.steps, third.ledger.steps) == (16, 24)
+    with pytest.warns(UserWarning, match="from_module"):
+        fit(private(first.model))
 
 
 def test_overlapping_runs_each_keep_one_statement_that_names_their_checkpoint():

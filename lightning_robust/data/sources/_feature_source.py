@@ -82,8 +82,25 @@ class FeatureSource(ColumnSource):
         rows.encode(encodings)
         self._encodings = encodings
 
+    def withhold_rare_values(self, train: Split, *, withhold: bool) -> bool:
+        """Take single records' values out of encoders fitted on `train`, or put them back. Says if they changed."""
+        rows, own = train.inputs, self._encodings or []
+        has_withheld = any("withheld" in one or None in one.get("categories", ()) for one in own)
+        if withhold == has_withheld or self.fit_on is not None or not own or not isinstance(rows, EncodedRows):
+            return False
+        chosen = np.arange(len(train)) if train.rows is None else train.rows.numpy()
+        owners = chosen if train.units is None else train.units.numpy()
+        numeric, categorical = ([one["name"] for one in own if kind in one] for kind in ("mean", "categories"))
+        whole = rows.fit(numeric, categorical, chosen)
+        discreet = rows.without_rare_values(whole, chosen, owners)
+        # Encoders that were restored from other data say nothing of these records.
+        if whole == discreet or own not in (whole, discreet):
+            return False
+        self.load_state_dict({"format_version": FORMAT_VERSION, "encodings": discreet if withhold else whole})
+        return True
+
     def was_fitted_on(self, train: Split) -> bool | None:
-        numeric = [encoding for encoding in self._encodings or [] if "mean" in encoding]
+        numeric = [encoding for encoding in self._encodings or [] if "mean" in encoding and "withheld" not in encoding]
         if self.fit_on is not None or not numeric or not isinstance(train.inputs, EncodedRows) or train.rows is None:
             return None
         again = train.inputs.fit([encoding["name"] for encoding in numeric], [], train.rows.numpy())

@@ -21,6 +21,8 @@ from lightning_robust.data.tables._warnings import (
 
 FORMAT_VERSION = 1
 MAX_CATEGORIES = 1_000
+# A mean and a deviation are enough to solve for two values.
+_FEWEST_OWNERS = 3
 
 _NUMBER_WITH_SIGN = r"^(\([^a-zA-Z]*\d[^a-zA-Z]*\)|[^a-zA-Z]*(\d\s*[%$€£¥]|[$€£¥]\s*-?\d)[^a-zA-Z]*)$"
 _DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4})([ T].*)?$"
@@ -30,6 +32,7 @@ _NOT_A_NUMBER = (
 )
 
 #: How one column is encoded, in plain values: its name, and either `categories` or `mean`, `scale` and `has_gaps`.
+#: After private training a category may be None, and a column of numbers `withheld`.
 Encoding = dict[str, Any]
 
 
@@ -111,6 +114,27 @@ class EncodedRows:
             encodings.append({"name": name, "categories": [keys[code] for code in np.unique(codes[rows])]})
         return encodings
 
+    def without_rare_values(
+        self, encodings: Sequence[Encoding], rows: np.ndarray, owners: np.ndarray
+    ) -> list[Encoding]:
+        """`encodings` of `rows`, of the same width, less whatever spells out a value of one or two `owners`."""
+        kept = []
+        for encoding in encodings:
+            name = encoding["name"]
+            if "categories" in encoding:
+                counts = _owners_of_values(self._column(name, numeric=False).codes[rows], owners)[1]
+                pairs = zip(encoding["categories"], counts, strict=True)
+                kept.append(encoding | {"categories": [key if n >= _FEWEST_OWNERS else None for key, n in pairs]})
+                continue
+            values = self._column(name, numeric=True)[rows]
+            values, known = values[~np.isnan(values)], owners[~np.isnan(values)]
+            distinct, counts = _owners_of_values(values, known)
+            usual = float(distinct[counts.argmax()]) if counts.max(initial=0) >= _FEWEST_OWNERS else 0.0
+            # Beside one usual value, the statistics give away the few others. Those of a flag are only a count.
+            is_telling = 0 < len(np.unique(known[values != usual])) < _FEWEST_OWNERS and not {*distinct} <= {0, 1}
+            kept.append(encoding | {"mean": usual, "scale": 1.0, "withheld": True} if is_telling else encoding)
+        return kept
+
     def encode(self, encodings: Sequence[Encoding]) -> None:
         """Standardised numbers come first, each followed by its mark for gaps if it has one; then the categories."""
         numbers = [part for encoding in encodings if "mean" in encoding for part in self._standardised(encoding)]
@@ -170,7 +194,8 @@ class EncodedRows:
         codes, names = self._column(encoding["name"], numeric=False)
         known = {key: position for position, key in enumerate(encoding["categories"])}
         positions = np.array([known.get(key, -1) for key in [*map(self.sheet.value_key, names), ""]])[codes]
-        self._report(encoding["name"], positions < 0, "has a value not seen in training. It counts as no category")
+        cause = "not seen in training" + ", or too rare there for a private model to keep" * (None in known)
+        self._report(encoding["name"], positions < 0, f"has a value {cause}. It counts as no category")
         return positions
 
     def _report(self, name: str, rows: np.ndarray, what: str) -> None:
@@ -182,6 +207,13 @@ class EncodedRows:
                 f"{self.sheet.cell(name, first)!r} in {self.sheet.place(first)}.",
                 stacklevel=2,
             )
+
+
+def _owners_of_values(values: np.ndarray, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct `values` in order, and how many different `owners` have each."""
+    distinct, codes = np.unique(values, return_inverse=True)
+    pairs = np.unique(owners * len(distinct) + codes)
+    return distinct, np.bincount(pairs % max(1, len(distinct)), minlength=len(distinct))
 
 
 def _unstandardised(scores: np.ndarray, mean: float, scale: float) -> np.ndarray:
@@ -198,7 +230,8 @@ def feature_names(encodings: Sequence[Encoding]) -> list[str]:
     for encoding in encodings:
         name = encoding["name"]
         if "categories" in encoding:
-            names += [f"{name} = {key}" if key else f"{name} is missing" for key in encoding["categories"]]
+            special = {"": f"{name} is missing", None: f"{name} (withheld)"}
+            names += [special.get(key, f"{name} = {key}") for key in encoding["categories"]]
         else:
             names += [name, f"{name} is missing"] if encoding["has_gaps"] else [name]
     return names

@@ -20,7 +20,7 @@ _TABLE_STEPS = (
     "Take the columns that have a `mean`, in order. Each gives (value - mean) / scale, or 0 for an empty cell; if "
     "`has_gaps`, a second number follows that is 1 for an empty cell.",
     "Then take the columns that have `categories`, in order. Each gives a one-hot vector, which is all zeros for a "
-    'value that is not listed. Values are trimmed{case}; an empty cell is "".',
+    'value that is not listed. Values are trimmed{case}; an empty cell is "", and null matches no value.',
 )
 _FEATURES_STEP = (
     "Compute the features that {model} gives its head, as FrozenFeatures does. That network is not in this export; "
