@@ -54,6 +54,16 @@ def test_a_sound_model_is_unchanged_and_leaves_no_earlier_model_behind():
     assert quick_repair(model, loaders(), objective="accuracy").verdict == "unchanged"
 
 
+@pytest.mark.parametrize("from_checkpoint", [False, True])
+def test_checking_a_repaired_model_again_does_not_delete_it(from_checkpoint):
+    model = quick_repair(biased(), loaders()).model
+    saved = {path: path.read_bytes() for path in Path("runs/repair").glob("repaired.*")}
+    if from_checkpoint:
+        model = RobustModule.load_from_checkpoint("runs/repair/repaired.ckpt", model=biased())
+    assert quick_repair(model, loaders()).verdict == "unchanged"
+    assert len(saved) == 2 and all(path.read_bytes() == content for path, content in saved.items())
+
+
 def test_the_test_data_chooses_nothing_and_is_read_once():
     data = loaders()
     first = quick_repair(biased(), data)

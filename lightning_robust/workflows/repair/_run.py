@@ -35,7 +35,7 @@ from lightning_robust.workflows.repair._own_fixes import Fix
 from lightning_robust.workflows.repair._page import render_page
 from lightning_robust.workflows.repair._proof import measure_pair
 from lightning_robust.workflows.repair._result import RepairResult
-from lightning_robust.workflows.repair._save import CHECKPOINT, CONFIG, WEIGHTS, save_config, save_model
+from lightning_robust.workflows.repair._save import CHECKPOINT, CONFIG, WEIGHTS, is_saved_in, save_config, save_model
 from lightning_robust.workflows.repair._selection import FINE_TUNE, Selection
 from lightning_robust.workflows.repair._splits import Splits
 from lightning_robust.workflows.repair._strategy import Strategy, strategy_for
@@ -167,7 +167,8 @@ def repair(
         record = _record(diagnosis.objective, fix, selection)
         after = judge(measurement, thresholds=texts, name="repaired", baseline_name="original", next_step="")
         leaks = splits.leaks(working)
-        for name in _FILES:
+        kept = {CHECKPOINT, WEIGHTS} if not is_changed and is_saved_in(folder, working) else set()
+        for name in _FILES.keys() - kept:
             # An earlier run's model would pass for this one's, and its verdict for this model's.
             (folder / name).unlink(missing_ok=True)
         files = save_model(repaired, measurement, record, folder) if is_changed else {}

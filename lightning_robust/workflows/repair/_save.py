@@ -1,6 +1,7 @@
 """The repaired model and the config that makes it again, as files."""
 
 import contextlib
+import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,18 @@ def save_model(model: nn.Module, measurement: Measurement, record: Mapping[str, 
             torch.save(model.state_dict(), draft)
     write_checkpoint(module, folder / CHECKPOINT, data_settings=_described(measurement.datamodule))
     return files
+
+
+def is_saved_in(folder: Path, model: nn.Module) -> bool:
+    """Whether `model` is the one that an earlier repair left in `folder`."""
+    path = folder / (CHECKPOINT if isinstance(model, RobustModule) else WEIGHTS)
+    try:
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+    except (OSError, EOFError, pickle.UnpicklingError):
+        return False
+    stored, own = stored["state_dict"] if path.name == CHECKPOINT else stored, model.state_dict()
+    weights = {name: values for name, values in stored.items() if isinstance(values, torch.Tensor)}
+    return all(name in own and torch.equal(values, own[name].cpu()) for name, values in weights.items())
 
 
 def save_config(origin: Mapping[str, Any], datamodule: Any, options: Mapping[str, Any], folder: Path) -> str:
