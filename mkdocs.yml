@@ -43,7 +43,6 @@ plugins:
             extensions: [docs/_site/docstrings.py]
             docstring_options: {warnings: false}
             docstring_section_style: list
-            inherited_members: true
             line_length: 100
             merge_init_into_class: true
             separate_signature: true

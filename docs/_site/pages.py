@@ -51,4 +51,5 @@ def on_page_markdown(markdown, page, files, **_):
             log.warning("%s links to %s, which does not exist.", source, target)
         return link["text"]
 
-    return CODE_OR_LINK.sub(relink, markdown)
+    # A figure and its interval stay on one line.
+    return CODE_OR_LINK.sub(relink, markdown).replace(" ± ", "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}")

@@ -52,7 +52,8 @@ def commands_page():
             main([command, "--help"])
         if "usage:" not in shown.getvalue():
             raise RuntimeError(f"`{command} --help` failed.")
-        parts.append(f"## {command}\n\n```text\n{shown.getvalue().strip()}\n```")
+        text = shown.getvalue().replace(" \b", "").strip()
+        parts.append(f"## {command}\n\n```text\n{text}\n```")
     return "\n\n".join(parts)
 
 
@@ -61,7 +62,8 @@ def module_page(module):
     for name in module.__all__:
         value = getattr(module, name)
         members = own_members(value) if inspect.isclass(value) else []
-        parts.append(f"::: {module.__name__}.{name}\n    options: {json.dumps({'members': members or False})}")
+        options = {"members": members or False, "inherited_members": members or False}
+        parts.append(f"::: {module.__name__}.{name}\n    options: {json.dumps(options)}")
         if isinstance(value, tuple) and all(isinstance(item, str) for item in value):
             parts.append(", ".join(f"`{item}`" for item in value))
     return "\n\n".join(parts)

@@ -29,7 +29,11 @@ class SourceData:
 
 
 class Source(ABC):
-    """Reads one dataset. Its constructor touches no files."""
+    """Reads one dataset. Its constructor touches no files.
+
+    A subclass can set `mirror_keeps_label` to False if augmentation must not flip its images, `is_benchmark` to True
+    if its sets must be used whole, copies included, and `modality` to ``text``, or to ``audio`` with a `sample_rate`.
+    """
 
     #: Whether a mirrored image keeps its label, which decides if the standard augmentation flips.
     mirror_keeps_label: bool = True
