@@ -28,6 +28,7 @@ LATER_ARGUMENTS: dict[str, Any] = {
     "cosine_head": False,
     "least_budget": 0.5,
     "column_names": None,
+    "dense": None,
     "features": "trained",
     "group_attributes": None,
     "keep_overlap": False,

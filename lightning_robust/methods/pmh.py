@@ -22,16 +22,15 @@ from lightning_robust.methods._random_streams import seed_batch, seed_epoch
 from lightning_robust.methods._side_data import extra_loader, has_transfer_hooks
 from lightning_robust.methods._warm_up import warn_if_still_warming_up
 from lightning_robust.methods.base import MethodOptions, RobustModule
-from lightning_robust.models._activations import changing_output, recording_outputs
+from lightning_robust.models._activations import recording_outputs
 from lightning_robust.models._text import encode_inputs
 from lightning_robust.nuisance import Covariance, Estimator
-from lightning_robust.nuisance._probes import Probes
 from lightning_robust.penalties._base import Penalty
-from lightning_robust.penalties._features import mean_over_positions, real_positions
-from lightning_robust.penalties._matching import MatchingPenalty, continuous_inputs, with_nuisance
+from lightning_robust.penalties._features import channels_last, mean_over_positions
+from lightning_robust.penalties._matching import MatchingPenalty, changed_at, continuous_inputs
 from lightning_robust.tasks import Multiclass, Task
 
-CONTROLS = ("augmentation", "isotropic", "wrong", "signal")
+CONTROLS = ("augmentation", "isotropic", "wrong", "signal", "content")
 
 
 class PMH(RobustModule):
@@ -42,13 +41,14 @@ class PMH(RobustModule):
     Args:
         model: A network or the name of one.
         covariance: Σ, or an estimator to run on the training data before the first step. Isotropic by default.
-            A covariance restored from a checkpoint wins.
+            A covariance restored from a checkpoint wins. Several layers of `inject_at` take a list, or an estimator
+            that is run on each.
         weight: λ. At 0 this is :class:`ERM`.
         refresh_every: Estimate again every so many epochs; 0 for never. By default every epoch if the estimate
             depends on the network (attack directions, or `inject_at`), else never.
         water_filling: Spend the trace of Σ by :func:`~lightning_robust.nuisance.water_fill`.
-        control: Train a control in place of the matched arm. ``isotropic``, ``wrong`` and ``signal`` move the trace
-            of Σ elsewhere; ``augmentation`` adds draws from Σ to the inputs and has no penalty.
+        control: Train a control in place of the matched arm. ``isotropic``, ``wrong``, ``signal`` and ``content``
+            move the trace of Σ elsewhere; ``augmentation`` adds draws from Σ to the inputs and has no penalty.
         cap: The most the penalty may be, as a share of the task loss. None for no cap.
         warmup: The share of training that passes without the penalty.
         ramp: The share of training, after that, over which the penalty rises to its full strength.
@@ -58,8 +58,9 @@ class PMH(RobustModule):
         layers: Names of layers whose outputs to keep still, in place of the head's input.
         normalize: Scale the features to unit length first.
         inject_at: The name of a layer whose output the nuisance is added to, and Σ is estimated on. Token
-            inputs need one, such as their embedding layer.
+            inputs need one, such as their embedding layer. A list gives each layer a Σ of its own.
         broadcast: How a Σ that describes one position is spread over a sequence.
+        dense: ``channels_first`` or ``channels_last``, to treat feature maps and sequences position by position.
     """
 
     _is_estimated: Tensor
@@ -68,11 +69,11 @@ class PMH(RobustModule):
         self,
         model: str | nn.Module = "auto",
         *,
-        covariance: Covariance | Estimator | None = None,
+        covariance: list[Covariance] | Covariance | Estimator | None = None,
         weight: float = 0.3,
         refresh_every: int | None = None,
         water_filling: bool = False,
-        control: Literal["augmentation", "isotropic", "wrong", "signal"] | None = None,
+        control: Literal["augmentation", "isotropic", "wrong", "signal", "content"] | None = None,
         cap: float | None = 0.3,
         warmup: float = 0.1,
         ramp: float = 0.2,
@@ -81,8 +82,9 @@ class PMH(RobustModule):
         exact: bool = False,
         layers: Sequence[str] = (),
         normalize: bool = False,
-        inject_at: str | None = None,
+        inject_at: str | list[str] | None = None,
         broadcast: Literal["independent", "shared"] | None = None,
+        dense: Literal["channels_first", "channels_last"] | None = None,
         **kwargs: Unpack[MethodOptions],
     ) -> None:
         super().__init__(model, **kwargs)
@@ -100,6 +102,7 @@ class PMH(RobustModule):
             normalize=normalize,
             inject_at=inject_at,
             broadcast=broadcast,
+            dense=dense,
         )
         follows_network = isinstance(covariance, nuisance.AttackEstimator) or inject_at is not None
         self._may_refresh, self._lost_estimator = refresh_every != 0, False
@@ -111,8 +114,11 @@ class PMH(RobustModule):
         self._refuse_missing_classes()
 
     @property
-    def covariance(self) -> Covariance:
-        """The Σ in use: once training has started, the estimate, after any water-filling or control."""
+    def covariance(self) -> Any:
+        """The Σ in use: once training has started, the estimate, after any water-filling or control.
+
+        If `inject_at` is a list, so is this.
+        """
         return self.matching.covariance
 
     def own_penalties(self) -> Sequence[Penalty]:
@@ -162,25 +168,23 @@ class PMH(RobustModule):
 
     def _refuse_missing_classes(self) -> None:
         estimator, task = self._estimator, type(self.task)
-        aligns_classes = estimator is not None and estimator.reads == "domains"
+        aligns_classes = estimator is not None and _reads_labels(estimator)
         needs_logits = isinstance(estimator, nuisance.AttackEstimator) and not issubclass(task, Multiclass)
         if needs_logits or (task.classes is Task.classes and (aligns_classes or self.control == "signal")):
             name = type(estimator).__name__ if aligns_classes or needs_logits else "control='signal'"
             raise ValueError(
                 f"{name} needs the classes of the multiclass task, and the task is {task.__name__}. Estimate Σ with "
-                "PairEstimator or AugmentationEstimator, and control with 'wrong' or 'isotropic'."
+                "PairEstimator or AugmentationEstimator, and control with 'wrong', 'isotropic' or 'content'."
             )
 
     def _augmented_loss(self, batch: Batch) -> Tensor:
-        def augment(values: Tensor) -> Tensor:
-            (draw,) = Probes(self.covariance, values.shape, self.matching.broadcast).draws(1)
-            is_real = real_positions(values, batch.inputs)
-            return values + (draw.to(values) if is_real is None else draw.to(values) * is_real)
+        def augment(index: int, values: Tensor) -> Tensor:
+            return values + next(self.matching._site(index, values, batch.inputs).draws(1))
 
-        if self.matching.inject_at is None:
-            return self.objective(self.model, batch._replace(inputs=with_nuisance(self.model, batch.inputs, augment)))
-        with changing_output(self.model, self.matching.inject_at, augment):
-            return self.objective(self.model, batch)
+        layers = self.matching._entries
+        changes = [partial(augment, index) for index in range(len(layers))]
+        with changed_at(self.model, batch.inputs, layers, changes) as inputs:
+            return self.objective(self.model, batch._replace(inputs=inputs))
 
     def _settle_covariance(self) -> None:
         # The same draws whatever came before, and none taken from training's streams: resuming is exact,
@@ -188,25 +192,35 @@ class PMH(RobustModule):
         with isolate_rng(include_cuda=self.device.type == "cuda"), evaluation_mode(self.model):
             seed_epoch(self._run_seed, self.current_epoch, self.global_rank)
             seed_batch(self._run_seed, self.current_epoch, -1, self.global_rank, self.device)
-            covariance = self.covariance if self._estimator is None else self._estimate(self._estimator)
-            per_position = self.matching.broadcast is not None
-            # Water-filling spends a penalty's budget; augmentation draws from the nuisance itself.
-            if self.water_filling and self.matching.weight > 0 and self.control != "augmentation":
-                covariance = nuisance.water_fill(covariance, self.matching.weight)
-            if self.control == "isotropic":
-                size, covariance = covariance.dimension, nuisance.isotropic_control(covariance)
-                if per_position and size is not None:
-                    # Without its size, it would not say which axes make up a position.
-                    covariance = nuisance.DiagonalCovariance(covariance.variances.expand(size))
-            elif self.control == "wrong":
-                covariance = nuisance.wrong_control(covariance, seed=self._run_seed)
-            elif self.control == "signal":
-                data = self._training_data()
-                covariance = nuisance.signal_control(covariance, data, encode=self._encode, per_position=per_position)
-        self.matching.covariance = covariance.to(self.device)
-        broadcast_from_first_rank(covariance.buffers())
+            matched = [
+                given if self._estimator is None else self._estimate(self._estimator, layer)
+                for layer, given in zip(self.matching._entries, self.matching._covariances, strict=True)
+            ]
+            found = [self._for_this_arm(covariance, index) for index, covariance in enumerate(matched)]
+        is_list = isinstance(self.matching.inject_at, list)
+        self.matching.covariance = (nn.ModuleList(found) if is_list else found[0]).to(self.device)
+        broadcast_from_first_rank(self.matching.covariance.buffers())
 
-    def _estimate(self, estimator: Estimator) -> Covariance:
+    def _for_this_arm(self, covariance: Covariance, index: int) -> Covariance:
+        layer = self.matching._entries[index]
+        per_position = self.matching.broadcast is not None or None not in (layer, self.matching.dense)
+        # Water-filling spends a penalty's budget; augmentation draws from the nuisance itself.
+        if self.water_filling and self.matching.weight > 0 and self.control != "augmentation":
+            covariance = nuisance.water_fill(covariance, self.matching.weight)
+        if self.control == "isotropic":
+            size, covariance = covariance.dimension, nuisance.isotropic_control(covariance)
+            if per_position and size is not None:
+                # Without its size, it would not say which axes make up a position.
+                return nuisance.DiagonalCovariance(covariance.variances.expand(size))
+        elif self.control == "wrong":
+            return nuisance.wrong_control(covariance, seed=self._run_seed + index)
+        elif self.control in ("signal", "content"):
+            control = nuisance.signal_control if self.control == "signal" else nuisance.content_control
+            encode = partial(self._encode, layer=layer, per_sample=self.control == "signal")
+            return control(covariance, self._training_data(), encode=encode, per_position=per_position)
+        return covariance
+
+    def _estimate(self, estimator: Estimator, layer: str | None) -> Covariance:
         name, shifted = type(estimator).__name__, None
         if estimator.reads == "pairs":
             data = _own_share(extra_loader(self.trainer, "paired_dataloader", name), self._run_seed)
@@ -218,10 +232,16 @@ class PMH(RobustModule):
                 )
         else:
             # Crops and flips of one domain alone would pass for a shift, and one that differs by class.
-            data = self._training_data(plain=estimator.reads == "domains")
+            data = self._training_data(plain=_reads_labels(estimator))
         if estimator.reads == "domains":
             shifted = self._unpacked(extra_loader(self.trainer, "shifted_dataloader", name))
-        encode = partial(self._encode, pooled=not isinstance(estimator, nuisance.SequenceEstimator))
+        encode = partial(
+            self._encode,
+            layer=layer,
+            pooled=not isinstance(estimator, nuisance.SequenceEstimator),
+            # A rewrite's positions do not line up with the answer's.
+            per_sample=_reads_labels(estimator) or isinstance(estimator, nuisance.StyleEstimator),
+        )
         return estimator.estimate(data, shifted, model=self.model, encode=encode)
 
     def _training_data(self, *, plain: bool = False) -> "_Unpacked":
@@ -234,10 +254,13 @@ class PMH(RobustModule):
     def _unpacked(self, loader: Any, *, batch_size: int | None = None) -> "_Unpacked":
         return _Unpacked(self, _own_share(loader, self._run_seed + self.current_epoch, batch_size=batch_size))
 
-    def _encode(self, inputs: Any, *, pooled: bool = True) -> Tensor:
-        """Where the nuisance enters. Padded sequences differ in length, so each is `pooled` to its mean position."""
+    def _encode(self, inputs: Any, *, layer: str | None, pooled: bool = True, per_sample: bool = True) -> Tensor:
+        """Where the nuisance enters. Padded sequences differ in length, so each is `pooled` to its mean position.
+
+        In the dense form, each real position is a row, unless there must be one row `per_sample`.
+        """
         inputs = map_inputs(lambda values: values.to(self.device), encode_inputs(self.model, inputs))
-        if (layer := self.matching.inject_at) is None:
+        if layer is None:
             values = continuous_inputs(self.model, inputs)
         else:
             with recording_outputs(self.model, [layer]) as outputs:
@@ -245,7 +268,19 @@ class PMH(RobustModule):
                     self.model, map_inputs(lambda x: x.to(self.dtype) if x.is_floating_point() else x, inputs)
                 )
             values = outputs[layer]
-        return mean_over_positions(values, inputs) if pooled else values
+        if layer is None or self.matching.dense is None:
+            return mean_over_positions(values, inputs) if pooled else values
+        values, is_real = channels_last(values, inputs, self.matching.dense)
+        if not pooled:
+            return values.flatten(1, -2)
+        if not per_sample:
+            return values[is_real[..., 0]]
+        totals = values.masked_fill(~is_real, 0).reshape(len(values), -1, values.shape[-1]).sum(1)
+        return totals / is_real.flatten(1).sum(1, keepdim=True).clamp(min=1)
+
+
+def _reads_labels(estimator: Estimator) -> bool:
+    return estimator.reads == "domains" or isinstance(estimator, nuisance.ContentResidualEstimator)
 
 
 def _own_share(loader: Any, seed: int, *, batch_size: int | None = None) -> Any:

@@ -13,6 +13,7 @@ from lightning_robust.metrics._geometry import OffManifoldDrift, SmallestClassAn
 from lightning_robust.metrics._long_tail import ShotAccuracy, WeightedConfusionNorm, WorstClassGap
 from lightning_robust.metrics._parity import AccuracyParity, DemographicParity, EqualisedOdds
 from lightning_robust.metrics._robust import BalancedRobustAccuracy, TailRobustAccuracy
+from lightning_robust.metrics._style import StyleTDI
 
 __all__ = [
     "AccuracyParity",
@@ -27,6 +28,7 @@ __all__ = [
     "OffManifoldDrift",
     "ShotAccuracy",
     "SmallestClassAngle",
+    "StyleTDI",
     "TailRobustAccuracy",
     "TrajectoryDeviationIndex",
     "WeightedConfusionNorm",

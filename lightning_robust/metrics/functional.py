@@ -17,6 +17,7 @@ from lightning_robust.metrics._geometry import off_manifold_drift, smallest_clas
 from lightning_robust.metrics._long_tail import shot_accuracy, weighted_confusion_norm, worst_class_gap
 from lightning_robust.metrics._parity import accuracy_parity, demographic_parity, equalised_odds
 from lightning_robust.metrics._robust import balanced_robust_accuracy, tail_robust_accuracy
+from lightning_robust.metrics._style import style_tdi
 
 __all__ = [
     "accuracy_parity",
@@ -33,6 +34,7 @@ __all__ = [
     "off_manifold_drift",
     "shot_accuracy",
     "smallest_class_angle",
+    "style_tdi",
     "tail_robust_accuracy",
     "trajectory_deviation_index",
     "weighted_confusion_norm",

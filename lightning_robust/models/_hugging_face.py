@@ -108,6 +108,8 @@ class HuggingFaceNetwork(nn.Module):
             self.preprocess = self._image_processor(source, config, input_size)
         else:
             self.preprocess = self._feature_extractor(source, config, sample_rate)
+        # Gives the head's input a name, for `inject_at`.
+        self.pooled = nn.Identity()
         self.head: nn.Module | None = None
         if auto == "AutoModel":
             with torch.no_grad():
@@ -129,7 +131,7 @@ class HuggingFaceNetwork(nn.Module):
         prepared = self._prepare(tokens or inputs)
         if self.head is None:
             return self._run(prepared).logits
-        outputs = self.head(self._features(prepared))
+        outputs = self.head(self.pooled(self._features(prepared)))
         if self.task == "segmentation":
             return F.interpolate(outputs.permute(0, 3, 1, 2), inputs.shape[-2:], mode="bilinear")
         return outputs

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_robust._distributed import gather_objects
+from lightning_robust.batch import count_samples
 from lightning_robust.nuisance._covariance import (
     NEGLIGIBLE,
     Covariance,
@@ -14,7 +16,8 @@ from lightning_robust.nuisance._covariance import (
     LowRankCovariance,
 )
 from lightning_robust.nuisance._domains import labelled_rows
-from lightning_robust.nuisance._moments import class_means
+from lightning_robust.nuisance._estimator import LARGEST_RANK
+from lightning_robust.nuisance._moments import SecondMoment, class_means
 from lightning_robust.nuisance._reading import Reading
 
 _COLUMNS_AT_ONCE = 4096
@@ -76,6 +79,35 @@ def signal_control(
     if not spanned:
         raise ValueError("All classes have the same mean, so the signal control has no direction. Leave it out.")
     return _spread(matched.trace(), directions[: min(rank, spanned)].T)
+
+
+@torch.no_grad()
+def content_control(
+    matched: Covariance,
+    data: Iterable[Any],
+    *,
+    encode: Callable[[Any], Tensor] | None = None,
+    per_position: bool = False,
+) -> LowRankCovariance:
+    """The trace and rank of `matched` on the differences between unrelated samples. It needs no classes.
+
+    The arguments are those of :func:`signal_control`. The data should be shuffled.
+    """
+    size, reading = _dimension(matched), Reading(data=data, encode=encode)
+    moment = SecondMoment(min(_rank(matched), LARGEST_RANK))
+    for inputs in reading.inputs():
+        rows = reading.rows(inputs)
+        if rows.shape[1] % size if per_position else rows.shape[1] != size:
+            raise ValueError(
+                f"The covariance is over {size} values, but a sample has {rows.shape[1]}. Give the data it describes."
+            )
+        # Rows that are half a batch apart belong to different samples, even where a sample has several.
+        if count_samples(inputs) > 1:
+            moment.add((rows - rows.roll(len(rows) // 2, 0)).reshape(-1, size))
+    if not sum(gather_objects(moment.count)):
+        raise ValueError("The content control compares the samples of a batch. Use a `batch_size` of at least 2.")
+    found = moment.finish()
+    return LowRankCovariance(found.factor * (matched.trace() / found.trace()) ** 0.5)
 
 
 def _wide_principal_axes(means: list[Tensor], rank: int) -> tuple[Tensor, Tensor]:

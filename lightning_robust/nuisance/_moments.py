@@ -10,6 +10,7 @@ from lightning_robust.nuisance._covariance import NEGLIGIBLE, LowRankCovariance
 from lightning_robust.nuisance._spectrum import suggest_rank
 
 _NARROWEST = 128
+_MANY_ROWS = 4096
 _CLASSES_PER_MESSAGE = 16
 
 
@@ -33,6 +34,9 @@ class SecondMoment:
         self.energy += float(torch.linalg.vector_norm(differences, dim=1).cpu().double().square().sum())
         # Non-finite rows are refused in `finish`, where all ranks fail together.
         if self.energy < torch.inf:
+            if len(differences) > max(_MANY_ROWS, 2 * differences.shape[1]):
+                # The triangle has the same second moment as all the pixels of a batch of feature maps.
+                differences = torch.linalg.qr(differences.cpu(), mode="r").R.to(differences.device)
             self._append(differences)
 
     def finish(self, *, is_sample: bool = True) -> LowRankCovariance:

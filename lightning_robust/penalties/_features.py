@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from lightning_robust.models._head import find_head
 
@@ -19,7 +20,10 @@ def feature_reader(model: nn.Module, name: str | None) -> nn.Module:
 
 
 def real_positions(values: Tensor, inputs: Any) -> Tensor | None:
-    """The attention mask of `inputs`, shaped to go with `values`. None if these do not run along it."""
+    """The attention or pixel mask of `inputs`, shaped to go with `values`. None if these do not run along it."""
+    if isinstance(inputs, Mapping) and values.ndim == 4 and isinstance(pixels := inputs.get("pixel_mask"), Tensor):
+        fits = pixels.shape == (len(values), *values.shape[2:])
+        return pixels.ne(0)[:, None].to(values.device) if fits else None
     mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
     if not isinstance(mask, Tensor) or mask.ndim < 2:
         return None
@@ -30,6 +34,20 @@ def real_positions(values: Tensor, inputs: Any) -> Tensor | None:
         if is_sequence and values.shape[: own.ndim] == own.shape:
             return own.ne(0).view(*own.shape, *[1] * (values.ndim - own.ndim)).to(values.device)
     return None
+
+
+def channels_last(values: Tensor, inputs: Any, layout: str) -> tuple[Tensor, Tensor]:
+    """A sequence or a feature map as ``(B, ..., C)``, and which of its positions are real, ``(B, ..., 1)``.
+
+    A mask is resized to a map that strides have made smaller.
+    """
+    values = values.movedim(1, -1) if layout == "channels_first" else values
+    key = {3: "attention_mask", 4: "pixel_mask"}.get(values.ndim)
+    if not isinstance(inputs, Mapping) or not isinstance(mask := inputs.get(key), Tensor):
+        return values, values.new_ones(*values.shape[:-1], 1, dtype=torch.bool)
+    # A task may have folded each sample's sequences into the first axis.
+    mask = mask.reshape(len(values), 1, *mask.shape[2 - values.ndim :]).ne(0).to(values.device, torch.float32)
+    return values, F.interpolate(mask, values.shape[1:-1], mode="nearest-exact").movedim(1, -1).bool()
 
 
 def without_padding(values: Tensor, inputs: Any) -> Tensor:

@@ -29,7 +29,10 @@ _ARMS = {
     "isotropic": "isotropic",
     "wrong-W": "wrong",
     "signal-W": "signal",
+    "content": "content",
 }
+#: The figure that stands for accuracy in the tasks that have none.
+_FIGURES = {"regression": "mae", "segmentation": "mean_iou", "causal_lm": "perplexity"}
 _FILES = {
     "controls.json": rb'{\s*"format_version": \d+,\s*"metric"',
     "controls.md": rb"\| prediction \|",
@@ -56,7 +59,7 @@ class ControlsReport:
         metric: The score that the predictions are about.
         predictions: Each has ``claim``, ``outcome`` and ``difference``. The outcome is ``held`` or ``missed``
             if the whole 95% interval says so, else ``undecided``.
-        eigengap: That of the matched arm's first seed, if its covariance was estimated.
+        eigengap: That of the matched arm's first seed, if its covariance was estimated; the narrowest of several.
     """
 
     comparison: Comparison
@@ -101,7 +104,7 @@ def controls(
     """Train ERM, augmentation, the matched arm and its three controls over seeds, and say which predictions held.
 
     All arms share the network, the schedule, the seeds and the trace of Σ. Like :func:`compare`, whose files it
-    also writes, it resumes when called again.
+    also writes, it resumes when called again. A task without classes has the content control in place of signal-W.
 
     Args:
         model: The matched arm: a PMH with a covariance or an estimator, as a dict with ``class_path`` and
@@ -110,7 +113,8 @@ def controls(
         data: The DataModule, in any form that `compare` takes.
         trainer: Options of Lightning's Trainer.
         seeds: The seeds, or how many. An interval takes at least two.
-        metric: The score under the shift, without ``test/``.
+        metric: The score under the shift, without ``test/``. For a task without accuracy, the default stands for
+            its shifted `mae`, `mean_iou` or `perplexity`; for a task of your own, its shifted loss.
         tolerance: How close wrong-W must be to isotropic, in `metric`, to count as acting like it.
         candidates: Sets of PMH's arguments. The best on validation data is used by the matched arm and the controls.
         others: Further methods to put in the table, as for `compare`. They get the matched arm's network, criterion
@@ -123,10 +127,14 @@ def controls(
     tolerance = number("tolerance", tolerance, above=0)
     model = Spec(_network_by_keyword(Spec.read(model, "model").source))
     others = {label: _network_by_keyword(other) for label, other in (others or {}).items()}
-    if taken := sorted({"ERM", *_ARMS} & set(others)):
-        raise ValueError(f"`others` has the label {taken[0]!r}, which is one of the arms. Give it another.")
     for arguments in candidates or [{}]:
-        _check_matched(model.updated({"control": None, **arguments}))
+        task = _check_matched(model.updated({"control": None, **arguments})).task
+    figure = "accuracy" if task.has_classes else "loss" if task.name is None else _FIGURES.get(task.name, "accuracy")
+    metric = f"shifted_{figure}" if metric == "shifted_accuracy" else metric
+    unsuited = "content" if task.has_classes else "signal-W"
+    controlled = {label: {"control": control} for label, control in _ARMS.items() if label != unsuited}
+    if taken := sorted({"ERM", *controlled} & set(others)):
+        raise ValueError(f"`others` has the label {taken[0]!r}, which is one of the arms. Give it another.")
     shared = {
         name: value for name, value in model.arguments.items() if name in inspect.signature(RobustModule).parameters
     }
@@ -142,10 +150,10 @@ def controls(
             model = model.updated(candidates[chosen])
         changes: dict[str, dict[str, Any]] = {
             "ERM": {"covariance": None, "weight": 0.0, "control": None},
-            **{label: {"control": control} for label, control in _ARMS.items()},
+            **controlled,
         }
         arms = {label: {"model": model.updated(change).source} for label, change in changes.items()}
-        shown = list(dict.fromkeys(["accuracy", metric]))
+        shown = list(dict.fromkeys([figure, metric]))
         comparison = run(arms | others, seeds=seeds, stage=stage, metrics=shown, output_dir=folder)
         if candidates:
             comparison.tuning |= trial.tuning
@@ -159,14 +167,14 @@ def controls(
         report = ControlsReport(
             comparison=comparison,
             metric=metric,
-            predictions=judge(comparison, metric, tolerance),
+            predictions=judge(comparison, metric, tolerance, has_classes=task.has_classes),
             eigengap=next(filter(None, gaps), None),
         )
         _write(report, folder)
     return report
 
 
-def judge(comparison: Comparison, metric: str, tolerance: float) -> tuple[Prediction, ...]:
+def judge(comparison: Comparison, metric: str, tolerance: float, *, has_classes: bool = True) -> tuple[Prediction, ...]:
     def beats(claim: str, better: str, worse: str) -> Prediction:
         difference = comparison.difference(better, metric, worse)
         least, most = sorted(direction(metric) * end for end in (difference.low, difference.high))
@@ -180,7 +188,9 @@ def judge(comparison: Comparison, metric: str, tolerance: float) -> tuple[Predic
     return (
         *(beats(f"matched beats {rival}", "matched", rival) for rival in _RIVALS),
         Prediction(f"wrong-W is within {within} of isotropic", alike, gap),
-        beats("ERM beats signal-W", "ERM", "signal-W"),
+        beats("ERM beats signal-W", "ERM", "signal-W")
+        if has_classes
+        else beats("matched beats content", "matched", "content"),
     )
 
 
@@ -188,7 +198,7 @@ def _outcome(*, held: bool, missed: bool) -> Outcome:
     return "held" if held else "missed" if missed else "undecided"
 
 
-def _check_matched(spec: Spec) -> None:
+def _check_matched(spec: Spec) -> PMH:
     model = spec.source
     try:
         module = spec.build(LightningModule)
@@ -202,7 +212,9 @@ def _check_matched(spec: Spec) -> None:
         raise TypeError("Each run needs a new network. Name one, or pass a function that takes PMH's keywords.")
     # The placeholder that stands until an estimate is made is isotropic too.
     if module._estimator is None or isinstance(module._estimator, IsotropicEstimator):
-        isotropic_control(module.covariance)
+        for covariance in module.matching._covariances:
+            isotropic_control(covariance)
+    return module
 
 
 def _network_by_keyword(spec: Any) -> Any:
@@ -214,10 +226,14 @@ def _network_by_keyword(spec: Any) -> Any:
 
 
 def _stored_eigengap(path: Path) -> Eigengap | None:
-    prefix, covariance = "matching.covariance.", IsotropicCovariance()
-    state = read_checkpoint(path)["state_dict"]
-    covariance.load_state_dict({key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)})
-    return eigengap(covariance) if len(covariance.spectrum) else None
+    """Of several layers' covariances, the narrowest gap."""
+    state, gaps = read_checkpoint(path)["state_dict"], []
+    for key in state:
+        if key.startswith("matching.covariance.") and key.endswith(".spectrum") and len(state[key]):
+            prefix, covariance = key.removesuffix("spectrum"), IsotropicCovariance()
+            covariance.load_state_dict({name: state[prefix + name] for name in covariance.state_dict()})
+            gaps.append(eigengap(covariance))
+    return min(gaps, key=lambda gap: math.inf if math.isnan(gap.ratio) else gap.ratio, default=None)
 
 
 def _write(report: ControlsReport, folder: Path) -> None:
