@@ -56,6 +56,13 @@ def test_the_latex_table_keeps_labels_as_text(tables):
     assert all(line.isascii() for line in tables[1])
 
 
+def test_symbols_in_a_label_become_latex_commands():
+    label = "λ ≤ ρ, ω, Ω, ℓ∞"
+    runs = [{"method": label, "seed": 0, "scores": {"accuracy": 0.5}}]
+    write_paper_tables(Comparison(methods=[label], baseline=label, stage="test", runs=runs), Path())
+    assert r"$\lambda$ $\leq$ $\rho$, $\omega$, $\Omega$, $\ell$$\infty$ & 1" in Path("table.tex").read_text()
+
+
 PLAIN = {
     "attack": {"class_path": "PGD", "init_args": {"eps": 0.3, "steps": 2}},
     "criterion": "lightning_robust.losses.CrossEntropyLoss",

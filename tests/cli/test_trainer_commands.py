@@ -142,8 +142,9 @@ def test_a_second_run_in_one_folder_keeps_the_first_config():
     assert "rho: 0.2" in Path("config-2.yaml").read_text()
 
 
-@pytest.mark.parametrize("command", ["fit", "predict", *OTHER_COMMANDS])
-def test_help(command, capsys):
+@pytest.mark.parametrize("command", ["fit", "validate", "test", "predict", *OTHER_COMMANDS])
+def test_help(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     with pytest.raises(SystemExit) as stopped:
         main([command, "--help"])
     assert stopped.value.code == 0

@@ -10,6 +10,11 @@ from lightning_robust._files import printable, write_text
 from lightning_robust.workflows.compare._comparison import Comparison, direction, has_direction, shown_metrics
 from lightning_robust.workflows.compare._tables import failed_runs, format_estimate, heading, markdown_text
 
+_SYMBOLS = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩℓ∞≤≥"
+_SYMBOL_NAMES = (
+    "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi "
+    "omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega ell infty leq geq"
+)
 _LATEX = str.maketrans(
     {
         **{letter: f"\\{letter}" for letter in "&%$#_{}"},
@@ -22,7 +27,9 @@ _LATEX = str.maketrans(
         "±": r"$\pm$",
         "†": r"\dag{}",
         "–": "--",
-        "ε": r"$\varepsilon$",
+        # pdfLaTeX stops at any of these in text.
+        **{letter: f"$\\{name}$" for letter, name in zip(_SYMBOLS, _SYMBOL_NAMES.split(), strict=True)},
+        "−": "$-$",
     }
 )
 
