@@ -50,6 +50,7 @@ def test_the_page_has_the_figures_and_does_not_send_the_reader_round_again():
     assert re.search(
         rf"The worst was <bdi>class “\d” in group “\d”</bdi>, which went from {before}", result.page.read_text()
     )
+    assert re.search(r"\. Over all samples, accuracy went from \S+ to \S+%\. It has a price", result.page.read_text())
     assert result.page.read_text().count("<circle") == len(result.trials)
     weak = quick_repair(biased(), data, constraints="accuracy >= 0.999")
     assert weak.after.findings and "next-step" not in weak.after.page.read_text()

@@ -69,5 +69,5 @@ def strategy_for(task: Task) -> Strategy:
             return strategy
     raise ValueError(
         f"`repair` serves the tasks multiclass, binary, multilabel and regression, and this one is "
-        f"{type(task).__name__}. Run `audit`, which writes a config that trains afresh for each finding."
+        f"{type(task).__name__}. Run `audit`, which finds its weaknesses and suggests what to train."
     )
