@@ -18,6 +18,7 @@ from lightning_robust.batch import Batch
 from lightning_robust.data import LongTailedDataModule
 from lightning_robust.tasks import Task
 from lightning_robust.workflows.audit import Evaluator, judge
+from lightning_robust.workflows.audit.checks import Drift
 from tests.tasks.problems import NAMES, problem
 
 CLEAN = ["classes", "groups"]
@@ -227,3 +228,12 @@ def test_raw_texts_and_waveforms(kind, task, corruptions, tmp_path):
 def test_intervals_cover_skewed_errors():
     alarms, coverage = simulate_task(Case("regression", 500), 150)
     assert alarms <= 0.05 and min(coverage.values()) >= 0.9
+
+
+def test_noise_as_loud_as_a_quiet_clip_is_not_called_faint(tmp_path):
+    torch.manual_seed(0)
+    model, clips = nn.Linear(200, 2, bias=False), 0.005 * torch.randn(100, 200)
+    data = DataLoader(TensorDataset(clips, model(clips).argmax(1)), 50)
+    assert not run(model, data, tmp_path, checks=["drift"], corruptions="audio").findings
+    asked = run(model, data, tmp_path, checks=[Drift(noise_std=0.01)], corruptions="audio")
+    assert [finding["kind"] for finding in asked.findings] == ["drift"]

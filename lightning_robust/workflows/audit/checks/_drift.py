@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 
 from lightning_robust._checks import number, one_of
+from lightning_robust.corruptions import AUDIO_CORRUPTIONS
 from lightning_robust.evaluation import DriftProbe
 from lightning_robust.evaluation._proportions import overall
 from lightning_robust.evaluation._scores import (
@@ -37,7 +38,7 @@ class Drift(Check):
 
     Args:
         features: What `tdi` follows, as in `DriftEvaluation`, whose default is ``trained``.
-        noise_std: The noise's standard deviation.
+        noise_std: The noise's standard deviation. The default, 0.01, is not used on waveforms.
     """
 
     name = "drift"
@@ -47,10 +48,13 @@ class Drift(Check):
     }
     template = '{% include "sections/drift.html" %}'
 
-    def __init__(self, *, features: Literal["trained", "head_input"] = "head_input", noise_std: float = 0.01) -> None:
+    def __init__(
+        self, *, features: Literal["trained", "head_input"] = "head_input", noise_std: float | None = None
+    ) -> None:
         one_of("features", features, ("trained", "head_input"))
         self.features = features
-        self.noise_std = number("noise_std", noise_std, above=0)
+        self.noise_std = 0.01 if noise_std is None else number("noise_std", noise_std, above=0)
+        self._has_default_noise = noise_std is None
 
     def describe(self, settings: Settings) -> dict[str, Any]:
         return {"drift_noise": self.noise_std}
@@ -59,6 +63,11 @@ class Drift(Check):
         if reason := evaluator.inputs.why_not_continuous:
             raise Skip(reason)
         settings = evaluator.settings
+        if self._has_default_noise and set(settings.corruptions) & set(AUDIO_CORRUPTIONS):
+            raise Skip(
+                "The default noise can be as loud as quiet speech. See the corruption white_noise, which follows "
+                "each clip's level, or pass a Drift(noise_std=...) in `checks`."
+            )
         probe = DriftProbe(features=self.features, noise_std=self.noise_std, seed=settings.seed, scored=True)
         return evaluator.run("Drift", probe, settings.corruption_limit)
 
