@@ -344,7 +344,8 @@ class Division:
             return split
         seen = f"{_some(split, is_seen, name)} are {'training' if role == VAL else 'training or validation'} samples"
         seen += " too" if units is None else " too, or of the same unit as one"
-        if self._keep_overlap:
+        # Data that consists of repeats has nothing else to draw, like a table of categories.
+        if self._keep_overlap or (is_drawn and self._is_fresh and is_seen.all()):
             self._say(f"{seen}, so they are not held out and the scores are too high.", [role])
             return split
         self._say(f"{seen}, so they are not held out, and were left out. `keep_overlap=True` keeps them.", [role])

@@ -11,6 +11,7 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule
 from opacus.optimizers import DPOptimizer
+from PIL import Image
 from torch import nn
 
 from lightning_robust import DPSGD, ERM, audit
@@ -316,6 +317,16 @@ def test_copies_of_training_images_are_left_out_of_a_test_folder():
     assert len(data.test_set) == 6 and not pixels(data.test_set) & pixels(data.train_set)
     with pytest.warns(UserWarning, match="too high"):
         assert len(ready(SourceDataModule(ImageFolder("p"), keep_overlap=True)).test_set) == 10
+
+
+def test_a_folder_of_nothing_but_repeats_is_scored_with_a_warning():
+    for label in range(2):
+        Path(f"p/{label}").mkdir(parents=True)
+        for number in range(10):
+            Image.new("L", (8, 8), 100 * label).save(f"p/{label}/{number}.png")
+    with pytest.warns(UserWarning, match="4 of the 4 test samples.*too high"):
+        fit(data := SourceDataModule(ImageFolder("p")))
+    assert len(data.test_set) == 4 and "too high" in score(SourceDataModule(ImageFolder("p")))
 
 
 def test_a_set_that_the_user_both_validates_and_tests_on_is_kept_with_a_warning():
