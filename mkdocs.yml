@@ -69,7 +69,7 @@ nav:
       - Attacks: [attacks.md, methods/mcat.md, adversarial-baselines.md]
       - Corruptions: [corruptions.md, methods/fairsam.md]
       - Privacy: [methods/dpsgd.md, privacy.md]
-      - Shifts: [methods/pmh.md, nuisance.md]
+      - Shifts: [methods/pmh.md, nuisance.md, methods/dpo.md]
       - Data: [own-data.md, tables.md, text-audio-masks.md, data.md, demographic-datasets.md]
       - Models: [own-project.md, tasks.md, models.md, hugging-face.md]
       - Run and ship: [cli.md, compare.md, distributed.md, export.md]
