@@ -56,8 +56,10 @@ plugins:
 nav:
   - Home: index.md
   - Tutorials:
-      - notebooks/audit_fix_audit.md
-      - notebooks/one_piece.md
+      - notebooks/repair_your_classifier.md
+      - notebooks/private_text_model.md
+      - notebooks/sam_in_your_project.md
+      - notebooks/compare_your_loss.md
       - notebooks/long_tail.md
       - notebooks/long_tail_under_attack.md
       - notebooks/corruption_and_groups.md
