@@ -105,7 +105,7 @@ def threshold_optimizer(case: Case, lab: Lab) -> dict[str, dict[str, float]]:
     from sklearn.linear_model import LogisticRegression
 
     val, test = case.data.val_set, case.data.test_set
-    scores = [logits_of(case.model, samples).diff(dim=1).numpy() for samples in (val, test)]
+    scores = [logits_of(case.model, samples).diff(dim=1).double().numpy() for samples in (val, test)]
     identity, found = LogisticRegression().fit(scores[0], val.targets), {}
     for constraint in ("equalized_odds", "true_positive_rate_parity"):
         peer = ThresholdOptimizer(
