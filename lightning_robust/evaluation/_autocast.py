@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from lightning_robust.batch import map_inputs
+from lightning_robust.evaluation._layout import ChannelsLast
 
 Precision = Literal["32-true", "bf16-mixed", "16-mixed"]
 #: By Lightning's names.
@@ -22,9 +22,7 @@ class Autocast:
         self._kind, self._dtype = device.type, DTYPES[precision]
         self._head = head if isinstance(head, nn.Linear) else None
         # Convolutions in half precision have their fast kernels in this layout.
-        self._channels_last = device.type in ("cpu", "cuda") and any(
-            isinstance(layer, nn.Conv2d) for layer in network.modules()
-        )
+        self._layout = ChannelsLast(network, device.type in ("cpu", "cuda"))
         with torch.autocast(self._kind, self._dtype):
             if not torch.is_autocast_enabled(self._kind):
                 raise ValueError(f"The device {device} cannot compute in {precision}. Leave out `precision`.")
@@ -35,17 +33,8 @@ class Autocast:
             if self._head is not None:
                 stack.enter_context(self._head.register_forward_pre_hook(self._pause, prepend=True))
                 stack.enter_context(self._head.register_forward_hook(self._resume, always_call=True))
-            returned = self._in_best_layout(forward, inputs)
+            returned = self._layout(forward, inputs)
         return tree_map_only(Tensor, lambda own: own.float() if own.dtype == self._dtype else own, returned)
-
-    def _in_best_layout(self, forward: Callable[[Any], Any], inputs: Any) -> Any:
-        if self._channels_last:
-            try:
-                return forward(map_inputs(_as_channels_last, inputs))
-            except RuntimeError:
-                # A network that calls `view` on its feature maps refuses the layout.
-                self._channels_last = False
-        return forward(inputs)
 
     def _pause(self, head: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         torch.set_autocast_enabled(self._kind, not inputs)
@@ -53,8 +42,3 @@ class Autocast:
 
     def _resume(self, *_: Any) -> None:
         torch.set_autocast_enabled(self._kind, True)
-
-
-def _as_channels_last(values: Tensor) -> Tensor:
-    # Always a copy, so that a network that changes its input and then fails can be tried again.
-    return values.clone(memory_format=torch.channels_last if values.ndim == 4 else torch.preserve_format)

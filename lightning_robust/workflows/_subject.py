@@ -17,6 +17,7 @@ from lightning_robust.batch import Batch, call_network, count_samples, map_input
 from lightning_robust.checkpoint import RunRecord
 from lightning_robust.evaluation import Predictor
 from lightning_robust.evaluation._autocast import DTYPES, Autocast
+from lightning_robust.evaluation._layout import ChannelsLast
 from lightning_robust.methods import DPO, RobustModule
 from lightning_robust.methods._same_data import restore_data
 from lightning_robust.models._build import UnbuiltNetwork
@@ -62,7 +63,7 @@ class Subject(Predictor):
         self.facts = self.module.facts.known() if self.is_method else {}
         self.is_private = is_private(module)
         self.has_one_output, self._normalise = False, normalise
-        self._autocast: Autocast | None = None
+        self._through: Autocast | ChannelsLast | None = None
 
     @property
     def device(self) -> torch.device:
@@ -88,14 +89,20 @@ class Subject(Predictor):
         return Subject(module, task=self.task, normalise=self._normalise)
 
     @contextmanager
-    def computing_in(self, precision: str) -> Iterator[None]:
-        """Inside, calls run under the autocast that `precision` names, if any."""
-        before = self._autocast
-        self._autocast = None if DTYPES[precision] is None else Autocast(self.module, self.head, precision, self.device)
+    def computing_in(self, precision: str, *, any_layout: bool = False) -> Iterator[None]:
+        """Inside, calls run under the autocast that `precision` names, if any.
+
+        With `any_layout`, float32 too may use a faster layout, which changes the last bit of the outputs.
+        """
+        before = self._through
+        if DTYPES[precision] is not None:
+            self._through = Autocast(self.module, self.head, precision, self.device)
+        else:
+            self._through = ChannelsLast(self.module, any_layout and self.device.type == "cpu")
         try:
             yield
         finally:
-            self._autocast = before
+            self._through = before
 
     def describe(self, name: str | None) -> dict[str, Any]:
         return {"name": name or self.title, "parameters": sum(weight.numel() for weight in self.network.parameters())}
@@ -117,7 +124,7 @@ class Subject(Predictor):
         inputs = args[0] if args else named
         expected = encode_inputs(self.module, inputs) if self._normalise is None else self._normalise(inputs)
         forward, placed = partial(call_network, self.module), map_inputs(self._placed, expected)
-        returned = forward(placed) if self._autocast is None else self._autocast(forward, placed)
+        returned = forward(placed) if self._through is None else self._through(forward, placed)
         size = count_samples(inputs)
         if not isinstance(self.task, Multiclass):
             # A network may squeeze away the batch axis of a single sample.

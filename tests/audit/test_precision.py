@@ -39,7 +39,10 @@ def test_clean_and_corrupted_passes_use_it_and_attacks_and_drift_do_not():
         audit(model, data, checks=["attacks", "drift"], precision=precision, **options).figures
         for precision in ("bf16-mixed", "32-true")
     )
-    assert model.seen == {(torch.bfloat16, False, torch.float32), (torch.float32, True, torch.float32)}
+    # Attacks use the faster layout, and drift the usual one.
+    assert model.seen - {(torch.bfloat16, False, torch.float32)} == {
+        (torch.float32, is_usual, torch.float32) for is_usual in (True, False)
+    }
     assert json.dumps([mixed["attacks"], mixed["summary"]["tdi"]]) == json.dumps(
         [full["attacks"], full["summary"]["tdi"]]
     )
@@ -54,6 +57,14 @@ def test_large_values_stay_exact_and_a_network_may_refuse_the_layout():
     assert (torch.bfloat16, True, torch.float32) in model.seen
     # The nearest bfloat16 is 556 away.
     assert report.summary["mae"]["value"] < 1
+
+
+def test_the_layout_changes_no_attack():
+    reshaping, viewing, data = Watched(), Watched(torch.Tensor.view), images()
+    viewing.load_state_dict(reshaping.state_dict())
+    found = [audit(own, data, checks="attacks", quick=True).figures["attacks"] for own in (reshaping, viewing)]
+    assert json.dumps(found[0]) == json.dumps(found[1])
+    assert viewing.seen == {(torch.float32, True, torch.float32)} != reshaping.seen
 
 
 def test_an_unknown_precision_is_refused():

@@ -18,7 +18,7 @@ from lightning_robust._checks import one_of
 from lightning_robust._labels import hard_labels
 from lightning_robust._passes import evaluation_mode, seed_generators
 from lightning_robust.batch import Batch
-from lightning_robust.evaluation import CleanProbe, Probe, Tally
+from lightning_robust.evaluation import AttackProbe, CleanProbe, Probe, Tally
 from lightning_robust.evaluation._autocast import DTYPES
 from lightning_robust.evaluation._probes import score_outputs
 from lightning_robust.evaluation._scores import Table
@@ -170,8 +170,10 @@ class Evaluator:
             return found if self.ranks.size == 1 else (inputs, [*map(_on_host, columns)], _on_host(found[2]))
 
         with self.leaving_no_trace(), progress_bars(self._verbose) as bars, ExitStack() as stack:
-            for subject in self.subjects if probe.allows_autocast else ():
-                stack.enter_context(subject.computing_in(self.settings.precision))
+            precision = self.settings.precision if probe.allows_autocast else "32-true"
+            for subject in self.subjects:
+                # An attack is most of an audit's time, and gives only counts.
+                stack.enter_context(subject.computing_in(precision, any_layout=isinstance(probe, AttackProbe)))
             total = limit if subset else self.data.size if self.data.view.is_indexed else None
             bar = bars.add_task(title, total=total)
 
