@@ -259,4 +259,7 @@ def test_new_processes_give_the_same_report_and_leave_this_one_as_it_was(loopbac
 def test_a_notebook_forks_its_ranks(loopback, monkeypatch):
     monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
     assert comparison(devices=2) == comparison("alone")
+    own = problem("regression")
+    run = partial(audit, own.network, own.loader(), task="regression", quick=True, corruptions=[], attack_budgets=[])
+    assert str(run(accelerator="cpu", devices=2)) == str(run())
     assert "Cannot audit on a str" in message(audit, Counting(), "text", accelerator="cpu", devices=2)

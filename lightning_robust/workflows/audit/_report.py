@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -92,6 +93,11 @@ class AuditReport:
         # Not through the parser, which would train a copy of `model`.
         own = {name: value for name, value in spec.arguments.items() if name not in _BUILDING_ARGUMENTS}
         return getattr(methods, spec.source["class_path"])(model, **revive(own))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A check may hold what cannot be pickled, and printing needs only this of it.
+        outlines = (SimpleNamespace(name=check.name, headlines=dict(check.headlines)) for check in self.checks)
+        return {**vars(self), "checks": tuple(outlines)}
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))

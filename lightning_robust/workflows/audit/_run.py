@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -170,6 +170,6 @@ class _Audit:
 
             def write() -> AuditReport:
                 report = judge(measurement, thresholds=self.thresholds, **self.wording)
-                return replace(write_files(report, measurement, folder, self.epochs), checks=())
+                return write_files(report, measurement, folder, self.epochs)
 
-            return replace(ranks.on_first(write), checks=measurement.checks)
+            return ranks.on_first(write)
