@@ -7,7 +7,19 @@ from pathlib import Path
 
 import yaml
 
-_SHARED = ("ckpt_path", "model", "model_options", "data", "device", "task", "mean", "std")
+_SHARED = (
+    "ckpt_path",
+    "model",
+    "model_options",
+    "data",
+    "device",
+    "devices",
+    "num_nodes",
+    "precision",
+    "task",
+    "mean",
+    "std",
+)
 
 
 def repair_command(arguments: Sequence[str]) -> str:

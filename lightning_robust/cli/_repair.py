@@ -12,7 +12,7 @@ from lightning_robust.config._arguments import NotPlainError
 STATUSES = {"repaired": 0, "unproven": 1, "unchanged": 3}
 
 
-@flags_of(reports.repair, skip={"class_names", "group_names", "origin", "verbose"})
+@flags_of(reports.repair, skip={"class_names", "group_names", "origin", "accelerator", "verbose"})
 @flags_of(model_and_data)
 def repair(*, fixes: list[str] | str = "auto", **options: Any) -> int:
     """Fix a model's weakness and prove the gain. The exit status is 0 if repaired, 1 if unproven, 3 if unchanged.

@@ -1,7 +1,7 @@
 """The same model on every rank's device."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
@@ -32,10 +32,17 @@ def placed(model: Any, ranks: Ranks) -> Iterator[Any]:
             _move(model, ranks.device)
         if ranks.size > 1:
             # After training under DDP, each rank's BatchNorm statistics differ by its last batch.
-            own = _buffer_values(model)
-            stack.callback(_set_buffers, model, own)
-            _set_buffers(model, ranks.on_first(lambda: own))
+            own = _values(model.buffers())
+            stack.callback(lambda: _overwrite(model.buffers(), own))
+            _overwrite(model.buffers(), ranks.on_first(lambda: own))
         yield model
+
+
+def copy_from_first_rank(model: nn.Module, ranks: Ranks) -> None:
+    """Give `model` the weights and buffers that it has on rank zero."""
+    if ranks.size > 1:
+        tensors = [*model.parameters(), *model.buffers()]
+        _overwrite(tensors, ranks.on_first(lambda: _values(tensors)))
 
 
 def digest(values: Any) -> str:
@@ -57,12 +64,12 @@ def _move(model: nn.Module, device: torch.device) -> None:
         model.to(device)
 
 
-def _buffer_values(model: nn.Module) -> list[Tensor]:
-    return [buffer.detach().to("cpu", copy=True) for buffer in model.buffers()]
+def _values(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 
 
-@torch.inference_mode()  # Some buffers may have been made in it.
-def _set_buffers(model: nn.Module, values: list[Tensor]) -> None:
-    for buffer, own in zip(model.buffers(), values, strict=True):
-        if not torch.equal(buffer.cpu(), own):
-            buffer.copy_(own)
+@torch.inference_mode()  # Some may have been made in it.
+def _overwrite(tensors: Iterable[Tensor], values: list[Tensor]) -> None:
+    for tensor, own in zip(tensors, values, strict=True):
+        if not torch.equal(tensor.cpu(), own):
+            tensor.copy_(own)

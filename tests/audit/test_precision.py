@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_robust import audit
+from tests.repair.support import biased, loaders, quick_repair, worst_cell
 
 
 class Watched(nn.Module):
@@ -65,6 +66,16 @@ def test_the_layout_changes_no_attack():
     found = [audit(own, data, checks="attacks", quick=True).figures["attacks"] for own in (reshaping, viewing)]
     assert json.dumps(found[0]) == json.dumps(found[1])
     assert viewing.seen == {(torch.float32, True, torch.float32)} != reshaping.seen
+
+
+def test_a_repair_reads_its_features_in_it_and_holds_in_float32():
+    model, data, seen = biased(), loaders(), []
+    model[0].register_forward_hook(lambda _, __, output: seen.append(output.dtype) if len(output) > 8 else None)
+    result = quick_repair(model, data, precision="bf16-mixed")
+    assert set(seen) == {torch.bfloat16} and result.verdict == "repaired"
+    found = result.after.summary["worst_group_class_accuracy"]["value"]
+    assert found == pytest.approx(worst_cell(result.model, data["test"]), abs=0.011)
+    assert "precision: bf16-mixed" in result.page.with_suffix(".yaml").read_text()
 
 
 def test_an_unknown_precision_is_refused():

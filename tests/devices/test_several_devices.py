@@ -17,12 +17,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from lightning_robust import ERM, SAM, GroupDRO, audit, compare
+from lightning_robust import ERM, SAM, GroupDRO, audit, compare, repair
 from lightning_robust._distributed import launched_tasks
 from lightning_robust.cli import main
 from lightning_robust.data import LongTailedDataModule
 from lightning_robust.workflows import _launch
-from tests.support import loader, quiet_trainer, run_on_ranks
+from tests.repair.support import biased, loaders, quick_repair
+from tests.support import flat_weights, loader, quiet_trainer, run_on_ranks
 from tests.tasks.problems import problem
 
 pytestmark = pytest.mark.slow
@@ -164,6 +165,37 @@ def test_the_tasks_of_a_job_share_the_work_and_its_failures():
     assert [cause for cause, error in zip(causes, first["errors"], strict=True) if cause not in error] == []
 
 
+class Noisy:
+    """A fix that would differ from rank to rank."""
+
+    fits_on = "train"
+
+    def apply(self, model, batches):
+        nn.init.constant_(model[1].bias[:1], 0.1 + launched_tasks().rank)
+        return model
+
+
+def repairs(**options):
+    pictures = {split: images(seed=seed) for seed, split in enumerate(("train", "val", "test"))}
+    tuned = {"fixes": ["balanced_head", "fine_tune"], "fine_tune_steps": 2, "max_samples": 30, "constraints": []}
+    tuned |= {"objective": "corrupted_accuracy", "corruptions": ["gaussian_noise", "contrast"]}
+    results = [
+        quick_repair(biased(), loaders(), output_dir="head", fixes=["balanced_head", Noisy()], **options),
+        repair(Counting(), pictures, "tuned", attack_budget="1/255", verbose=False, **tuned, **options),
+    ]
+    assert not [path for own in results for path in own.page.parent.glob(".repair-work*")]
+    return [
+        (figures(own), figures(own.before), figures(own.after), flat_weights(own.model).tolist()) for own in results
+    ]
+
+
+def test_a_repair_on_two_ranks_is_that_on_one():
+    first, second = run_on_ranks(partial(repairs, accelerator="cpu", devices=2))
+    assert first == second == repairs()
+    head, tuned = (json.loads(own[0]) for own in first)
+    assert head["verdict"] == "repaired" and "fine_tune" in {trial["fix"] for trial in tuned["trials"]}
+
+
 class InStep(Counting):
     """Like a sharded network, it needs the other ranks in every forward pass."""
 
@@ -262,4 +294,6 @@ def test_a_notebook_forks_its_ranks(loopback, monkeypatch):
     own = problem("regression")
     run = partial(audit, own.network, own.loader(), task="regression", quick=True, corruptions=[], attack_budgets=[])
     assert str(run(accelerator="cpu", devices=2)) == str(run())
+    run = partial(quick_repair, biased(), loaders(), fixes="equalising_offsets")
+    assert torch.equal(flat_weights(run(accelerator="cpu", devices=2).model), flat_weights(run().model))
     assert "Cannot audit on a str" in message(audit, Counting(), "text", accelerator="cpu", devices=2)

@@ -26,6 +26,7 @@ from lightning_robust.nuisance import AugmentationEstimator
 from lightning_robust.penalties import ConfusionSpectralPenalty, MatchingPenalty, Penalty
 from lightning_robust.protocols import source_backed
 from lightning_robust.schedules import CosineDecay
+from lightning_robust.workflows._placement import copy_from_first_rank
 from lightning_robust.workflows._trial import Trial
 from lightning_robust.workflows.audit import Evaluator
 from lightning_robust.workflows.repair._heads import equal_shares
@@ -106,7 +107,10 @@ class FineTuning:
         recipe = self.methods, learning_rate, self.steps, repr(self.attack), repr(self.evaluator.settings)
         network = repr(original.network), original.network.state_dict()
         name = fingerprint(network, recipe, self.samples.cells, self.samples.features.sum(1), first)
-        Trial(method, data, options, seed=seed, folder=folder / name, callbacks=[_Steps(bars)]).fit()
+        trial = Trial(method, data, options, seed=seed, folder=folder / name, callbacks=[_Steps(bars)])
+        # On one rank, since batches split among several would train another model than one device does.
+        self.evaluator.ranks.on_first(lambda: bool(trial.fit()))
+        copy_from_first_rank(subject.module, self.evaluator.ranks)
         for weight, was_trained in were_trained.items():
             weight.requires_grad_(was_trained).grad = None
         for layer, mode in modes.items():

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 from torch import Tensor, nn
 
 from lightning_robust.batch import Batch
+from lightning_robust.workflows._placement import copy_from_first_rank
 from lightning_robust.workflows.audit import Evaluator
 from lightning_robust.workflows.repair._last_layer import copy_of
 
@@ -37,6 +38,7 @@ def apply_fix(fix: Fix, evaluator: Evaluator, positions: Tensor | None = None) -
     fixed = fix.apply(copy_of(evaluator.subjects[0].module), _Batches(evaluator, positions))
     if not isinstance(fixed, nn.Module):
         raise TypeError(f"{type(fix).__name__}.apply returned a {type(fixed).__name__}. Return the fixed nn.Module.")
+    copy_from_first_rank(fixed, evaluator.ranks)
     return fixed
 
 

@@ -1,6 +1,7 @@
 """The one look at the test data."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,18 +27,27 @@ def measure_pair(
     repaired, original = evaluator.subjects
     if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters()):
         head = None
-    data, parts = evaluator.data, []
+    data, parts, precision = evaluator.data, [], evaluator.settings.precision
+
+    def predicts_as(head: Head) -> bool:
+        inputs = next(data.batches())[0].inputs
+        return _agree(repaired(inputs).cpu(), head(layer.read(inputs)[1]), original.task.has_classes)
+
+    def score(batch: Batch, _: torch.Tensor) -> tuple[Any, ...]:
+        before, features = layer.read(batch.inputs)
+        after = repaired(batch.inputs).cpu() if head is None else before if head is layer.original else head(features)
+        return after.float(), before, layer.targets(batch), None if batch.group is None else batch.group.cpu()
+
     bar = bars.add_task("Test data", total=data.size if data.view.is_indexed else None)
-    with evaluator.leaving_no_trace(), evaluation_mode(layer.subject):
-        for batch, positions in data.batches():
-            before, features = layer.read(batch.inputs)
-            after = repaired(batch.inputs).cpu() if head is None or not parts else head(features)
-            if head is not None and not parts and not _agree(after, head(features), original.task.has_classes):
+    with evaluation_mode(layer.subject), layer.subject.computing_in(precision), repaired.computing_in(precision):
+        with evaluator.leaving_no_trace():
+            if head is not None and not evaluator.ranks.on_first(partial(predicts_as, head)):
                 # The model is what users get, so it is what must be measured.
                 head = None
-            after = before if head is layer.original else after
-            parts.append((after.float(), before, layer.targets(batch), batch.group))
-            bars.advance(bar, len(positions))
+        with evaluator.leaving_no_trace():
+            for part in data.map(score):
+                parts.append(part)
+                bars.advance(bar, len(part[0]))
     bars.remove_task(bar)
     *logits, target, groups = (
         None if column[0] is None else torch.cat(column).cpu() for column in zip(*parts, strict=True)

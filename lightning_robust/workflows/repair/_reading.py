@@ -1,10 +1,10 @@
 """Passes over a split that leave its features."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from lightning_robust._passes import evaluation_mode
 from lightning_robust.attacks import PGD
-from lightning_robust.batch import Batch
+from lightning_robust.batch import Batch, count_samples
 from lightning_robust.corruptions._suite import Suite
 from lightning_robust.evaluation.slices import Slice
 from lightning_robust.evaluation.slices._slice import Region
@@ -22,7 +22,9 @@ from lightning_robust.protocols import WrapsData
 from lightning_robust.workflows.audit import Evaluator
 from lightning_robust.workflows.repair._last_layer import LastLayer
 from lightning_robust.workflows.repair._samples import Samples, Shifted
-from lightning_robust.workflows.repair._store import stored_features
+from lightning_robust.workflows.repair._store import shared_features, stored_features
+
+T = TypeVar("T")
 
 _MOST_SHIFTED_TRAINING_SAMPLES = 20_000
 
@@ -46,14 +48,10 @@ class Reader:
     bars: Progress
 
     def clean(self) -> Samples:
-        data, labels = self.evaluator.data, []
+        def labelled(batch: Batch, _: Tensor) -> Iterator[tuple[Any, Any]]:
+            yield batch.inputs, (self.layer.targets(batch), None if batch.group is None else batch.group.cpu())
 
-        def batches() -> Iterator[tuple[Any, int]]:
-            for batch, positions in self._batches("", None):
-                labels.append((self.layer.targets(batch), batch.group))
-                yield batch.inputs, len(positions)
-
-        features = self._features("clean", batches())
+        data, (features, labels) = self.evaluator.data, self._features("clean", None, labelled)
         target, group = (None if own[0] is None else torch.cat(own).cpu() for own in zip(*labels, strict=True))
         assert target is not None
         task, none = self.layer.subject.task, torch.zeros(len(target), dtype=torch.long)
@@ -104,8 +102,7 @@ class Reader:
             (features,) = self.layer.subject.with_features(inputs)[1]
             return features.reshape(len(features), -1).float().cpu()
 
-        batches = ((batch.inputs, len(positions)) for batch, positions in self._batches(", slices", None))
-        return self._features("slices", batches, read)
+        return self._features("slices", None, lambda batch, _: [(batch.inputs, None)], read)[0]
 
     def _covers(self, one: Slice, features: Tensor, target: Tensor) -> np.ndarray:
         if isinstance(one, Region):
@@ -125,32 +122,51 @@ class Reader:
         change: Callable[[Batch, Tensor], Iterator[tuple[Tensor, Tensor]]],
         limit: int,
     ) -> Samples:
-        subset, rows, classes = self.evaluator.data.subset(limit), [], self.layer.subject.task.classes
+        subset, classes = self.evaluator.data.subset(limit), self.layer.subject.task.classes
 
-        def batches() -> Iterator[tuple[Any, int]]:
-            for batch, positions in self._batches(f", {name}", subset[0] if subset else None):
-                require_same_order(classes(batch.target).cpu(), samples.target[positions])
-                for inputs, own in change(batch, positions):
-                    rows.append(own)
-                    yield inputs, len(own)
+        def changed(batch: Batch, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+            require_same_order(classes(batch.target).cpu(), samples.target[positions])
+            yield from ((inputs, own.clone()) for inputs, own in change(batch, positions))
 
-        features = self._features(name, batches())
+        features, rows = self._features(name, subset[0] if subset else None, changed)
         return replace(samples, shifted={**samples.shifted, name: Shifted(features, torch.cat(rows))})
 
     def _features(
-        self, name: str, batches: Iterator[tuple[Any, int]], read: Callable[[Any], Tensor] | None = None
-    ) -> Tensor:
+        self,
+        name: str,
+        positions: Tensor | None,
+        parts: Callable[[Batch, Tensor], Iterable[tuple[Any, T]]],
+        read: Callable[[Any], Tensor] | None = None,
+    ) -> tuple[Tensor, list[T]]:
+        """The features of the inputs that `parts` makes of each batch, and the labels that it gives with them."""
         path, subject = self.stem.with_name(f"{self.stem.name}-{name}.bin"), self.layer.subject
-        weights = chain(subject.parameters(), subject.buffers())
-        # A fine-tuned or a user's network is not the evaluator's own.
-        with self.evaluator.leaving_no_trace(), evaluation_mode(subject):
-            return stored_features(path, batches, read or (lambda inputs: self.layer.read(inputs)[1]), weights)
+        ranks, labels = self.evaluator.ranks, []
+        read = read or (lambda inputs: self.layer.read(inputs)[1])
 
-    def _batches(self, remark: str, positions: Tensor | None) -> Iterator[tuple[Batch, Tensor]]:
+        def prepared(batch: Batch, positions: Tensor) -> tuple[int, Iterable[tuple[Any, T]]]:
+            own = parts(batch, positions)
+            # A single process leaves the network to the store, which may have the features already.
+            return len(positions), own if ranks.size == 1 else [(read(inputs).clone(), its) for inputs, its in own]
+
+        def batches() -> Iterator[tuple[Any, int]]:
+            for values, label in self._parts("" if name == "clean" else f", {name}", positions, prepared):
+                labels.append(label)
+                yield values, count_samples(values)
+
+        precision = self.evaluator.settings.precision if name in ("clean", "corrupted") else "32-true"
+        # A fine-tuned or a user's network is not the evaluator's own.
+        with self.evaluator.leaving_no_trace(), evaluation_mode(subject), subject.computing_in(precision):
+            if ranks.size > 1:
+                return shared_features(path, batches(), ranks), labels
+            return stored_features(path, batches(), read, chain(subject.parameters(), subject.buffers())), labels
+
+    def _parts(
+        self, remark: str, positions: Tensor | None, prepared: Callable[[Batch, Tensor], tuple[int, Iterable[T]]]
+    ) -> Iterator[T]:
         data = self.evaluator.data
         total = len(positions) if positions is not None else data.size if data.view.is_indexed else None
         bar = self.bars.add_task(f"{'Training' if data.split == 'train' else 'Held-out'} data{remark}", total=total)
-        for batch, own in data.batches(positions):
-            yield batch, own
-            self.bars.advance(bar, len(own))
+        for count, parts in data.map(prepared, positions):
+            yield from parts
+            self.bars.advance(bar, count)
         self.bars.remove_task(bar)

@@ -25,11 +25,14 @@ CHECKPOINT, WEIGHTS, CONFIG = "repaired.ckpt", "repaired.pt", "repair.yaml"
 
 
 def save_model(model: nn.Module, measurement: Measurement, record: Mapping[str, Any], folder: Path) -> dict[str, str]:
-    """Write the checkpoint, and for a network of the user's own also its state dict. Returns their names."""
+    """Write the checkpoint, and for a network of the user's own also its state dict. Returns their names.
+
+    The `record` of the repair is for such a network. A method holds it already.
+    """
     files = {"checkpoint": CHECKPOINT}
     module = model if isinstance(model, RobustModule) else _as_method(model, measurement)
-    module.record.repairs = [*module.record.repairs, dict(record)]
     if module is not model:
+        module.record.repairs = [dict(record)]
         files["weights"] = WEIGHTS
         with replacing(folder / WEIGHTS) as draft:
             torch.save(model.state_dict(), draft)

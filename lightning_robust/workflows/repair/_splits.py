@@ -14,6 +14,7 @@ from lightning_robust.evaluation import LoaderView, named_loaders
 from lightning_robust.methods import RobustModule
 from lightning_robust.methods._same_data import held_out_notes, record_loaders
 from lightning_robust.protocols import is_private, source_backed
+from lightning_robust.workflows._ranks import Ranks
 from lightning_robust.workflows._subject import Subject, restore_encoders
 from lightning_robust.workflows.audit import Evaluator
 from lightning_robust.workflows.audit._held_out import overrides
@@ -39,7 +40,7 @@ class Splits:
         self.options = options
         self.datamodule = data if hasattr(data, "test_dataloader") else None
         if self.datamodule is not None:
-            self._data = dict.fromkeys(_splits_of(data, model), data)
+            self._data = dict.fromkeys(_splits_of(data, model, options.get("ranks") or Ranks()), data)
         elif not isinstance(data, Mapping):
             if len(named_loaders(data)) > 1:
                 raise ValueError(
@@ -124,12 +125,12 @@ def _drawn_positions(view: LoaderView) -> Tensor | None:
     return None if is_drawn.all() else is_drawn.nonzero()[:, 0]
 
 
-def _splits_of(datamodule: Any, model: nn.Module) -> list[Split]:
+def _splits_of(datamodule: Any, model: nn.Module, ranks: Ranks) -> list[Split]:
     if (data := source_backed(datamodule)) is None:
         return [split for split in _SPLITS if overrides(datamodule, f"{split}_dataloader")]
     # A repair trains further, so data that is new to the model is divided and not all tested.
     restore_encoders([Subject(model)], datamodule, training=True)
-    datamodule.prepare_data()
+    ranks.on_each_node(datamodule.prepare_data)
     datamodule.setup("fit")
     if isinstance(model, RobustModule):
         model.record.split = data.record_split(private=is_private(model))

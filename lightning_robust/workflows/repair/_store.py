@@ -1,6 +1,7 @@
 """Features on disk, so that they need not fit in memory and an interrupted run does not compute them again."""
 
 import hashlib
+from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
+
+from lightning_robust.workflows._ranks import Ranks
 
 #: A split's features are read into memory up to this size, and mapped from disk beyond it.
 MEMORY_BYTES = 2**30
@@ -47,6 +50,23 @@ def stored_features(
             values.flush()
             keys.write(chain.digest())
             keys.flush()
+    return _load(path, rows, width)
+
+
+def shared_features(path: Path, batches: Iterable[tuple[Tensor, int]], ranks: Ranks) -> Tensor:
+    """The features that every rank receives in `batches`, in one file for each machine."""
+    if ranks.local_rank == 0:
+        features = stored_features(path, batches, lambda values: values)
+    else:
+        deque(batches, maxlen=0)
+    rows, width = ranks.on_first(lambda: tuple(features.shape))
+    features = _load(path, rows, width) if ranks.local_rank else features
+    # The file may be replaced as soon as all have it.
+    ranks.gather(lambda: None)
+    return features
+
+
+def _load(path: Path, rows: int, width: int) -> Tensor:
     if 4 * width * rows > MEMORY_BYTES:
         return torch.from_numpy(np.memmap(path, np.float32, "c", shape=(rows, width)))
     return torch.from_numpy(np.fromfile(path, np.float32, rows * width).reshape(rows, width))
