@@ -161,6 +161,23 @@ def counting_step_afterwards(optimizer: Any, call: Callable[[], Any]) -> None:
         count()
 
 
+@_needed_for("Sharded training")
+def syncs_batch_norm(trainer: Any) -> bool:
+    return trainer._accelerator_connector._layer_sync is not None
+
+
+@_needed_for("Sharded training")
+def shard_over_all_ranks(strategy: Any) -> None:
+    """By default, `ModelParallelStrategy` gives a node's devices to tensor parallelism."""
+    ranks = strategy.num_nodes * strategy.num_processes
+    if strategy._tensor_parallel_size not in ("auto", 1) or strategy._data_parallel_size not in ("auto", ranks):
+        raise ValueError(
+            f"The methods shard their weights over all {ranks} ranks, with no tensor parallelism. Leave out "
+            "`data_parallel_size` and `tensor_parallel_size`."
+        )
+    strategy._data_parallel_size, strategy._tensor_parallel_size = ranks, 1
+
+
 @_needed_for("Stochastic weight averaging")
 def averages_statistics_only(trainer: Any) -> bool:
     """Whether this is the last epoch of SWA, which gathers BatchNorm's statistics and must leave the weights alone."""

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from lightning_robust._checks import number
 from lightning_robust._passes import recomputing_through, spare_statistics
+from lightning_robust._sharding import is_sharded
 
 __all__ = ["PerturbedNetwork", "perturb", "weight_gradients"]
 
@@ -61,6 +62,11 @@ class PerturbedNetwork:
 
 def weight_gradients(model: nn.Module, loss: Tensor, *, retain_graph: bool = False) -> dict[str, Tensor]:
     """The gradient of `loss` for each trainable weight it reaches. Leaves ``.grad`` and DDP alone."""
+    if is_sharded(model):
+        raise ValueError(
+            "FSDP hides a network's weights from an inner gradient. Use DDP, or the class SAM, FairSAM or GroupSAM "
+            "under ModelParallelStrategy."
+        )
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     # Activation checkpointing runs layers again in here.
     with spare_statistics(model), torch.autocast(loss.device.type, enabled=False):

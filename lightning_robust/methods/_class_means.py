@@ -15,6 +15,7 @@ from lightning_robust._distributed import rank, sum_over_ranks, world_size
 from lightning_robust._labels import hard_labels
 from lightning_robust._lightning import loader_source, through_transfer_hooks
 from lightning_robust._passes import evaluation_mode
+from lightning_robust._sharding import gathered, sharded_like, whole
 from lightning_robust.evaluation import LoaderView
 from lightning_robust.models._head import find_heads, recording_inputs
 from lightning_robust.protocols import is_private
@@ -39,9 +40,12 @@ class StartFromClassMeans(Callback):
             return
         heads: list[Any] = find_heads(pl_module.model, pl_module.head)
         with torch.no_grad(), isolate_rng(pl_module.device.type == "cuda"), evaluation_mode(pl_module.model):
-            for head, sums in zip(heads, _sums_of_unit_features(pl_module, heads), strict=True):
+            with gathered(pl_module.model):
+                totals = _sums_of_unit_features(pl_module, heads)
+            for head, sums in zip(heads, totals, strict=True):
                 is_seen = sums.any(1, keepdim=True)
-                head.weight.copy_(F.normalize(torch.where(is_seen, sums, head.weight.float()), dim=1))
+                means = F.normalize(torch.where(is_seen, sums, whole(head.weight).float()), dim=1)
+                head.weight.copy_(sharded_like(means, head.weight))
                 if unseen := int((~is_seen).sum()):
                     warnings.warn(
                         f"{unseen} classes have no training samples, or only zero features, so the cosine head keeps "

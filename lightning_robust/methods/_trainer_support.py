@@ -20,6 +20,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from lightning_robust._lightning import average_network_only, replace_batch_norm_sync, save_if_time_is_up
 from lightning_robust.callbacks._attached import attach
 from lightning_robust.checkpoint._files import AtomicCheckpointIO
+from lightning_robust.methods._sharded_strategy import SHARDED_METHODS, ShardedStrategy
 from lightning_robust.models._build import UnbuiltNetwork
 
 
@@ -39,10 +40,11 @@ def support_stock_callbacks(trainer: Any, network: nn.Module) -> None:
 
 
 def check_whole_weights(trainer: Trainer, method: str) -> None:
-    if isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy):
+    shards = isinstance(trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy)
+    if shards and not isinstance(trainer.strategy, ShardedStrategy):
         raise ValueError(
-            f"{method} does not support {type(trainer.strategy).__name__}: its steps need "
-            "whole weights and gradients on every rank. Use strategy='ddp'."
+            f"{method} does not support {type(trainer.strategy).__name__}. Use strategy='ddp'. To shard the weights, "
+            f"use Lightning's own ModelParallelStrategy with one of the classes {', '.join(SHARDED_METHODS)}."
         )
 
 

@@ -23,6 +23,7 @@ from lightning_robust._lightning import (
     redraw_resumed_epoch,
 )
 from lightning_robust._passes import forked_rng, frozen_statistics
+from lightning_robust._sharding import is_sharded, joined_over_ranks, whole
 from lightning_robust._signatures import show_shared_arguments
 from lightning_robust.batch import Batch
 from lightning_robust.callbacks._attached import attach
@@ -37,6 +38,8 @@ from lightning_robust.methods._overrides import watch_overrides
 from lightning_robust.methods._own_step import closure_of, run_own_optimizers, run_own_step
 from lightning_robust.methods._prepared_state import prepare_for_state
 from lightning_robust.methods._random_streams import seed_batch, seed_epoch
+from lightning_robust.methods._sharded_perturbation import perturb_shards, restore_shards
+from lightning_robust.methods._sharded_strategy import ShardedStrategy, support_sharding
 from lightning_robust.methods._task_module import TaskModule
 from lightning_robust.methods._task_support import check_pieces
 from lightning_robust.methods._thawing import add_thawed, average_gradients
@@ -53,7 +56,7 @@ from lightning_robust.models import Adapter
 from lightning_robust.models._spec import NetworkSpec
 from lightning_robust.penalties import Penalty, Step
 from lightning_robust.schedules import ProgressSchedule
-from lightning_robust.sharpness import PerturbedNetwork
+from lightning_robust.sharpness import PerturbedNetwork, perturb
 from lightning_robust.tasks import Task
 
 
@@ -177,6 +180,7 @@ class RobustModule(TaskModule):
         self._loss_watch = LossWatch()
         self._left_out: dict[str, nn.Parameter] = {}
         self._frozen_at_setup: list[nn.Parameter] = []
+        self._unperturbed: dict[Tensor, Tensor] = {}
         self._optimizer_id: int | None = None
         self._stepped_at: int | None = None
         self._groups_seen: Tally | None = None
@@ -262,6 +266,7 @@ class RobustModule(TaskModule):
         callbacks = super().configure_callbacks()
         if self.network_spec.cosine_scale is not None:
             attach(self.trainer, [StartFromClassMeans()], first=True)
+        support_sharding(self.trainer, self)
         support_stock_callbacks(self.trainer, self.model)
         self._has_run_seed = False
         # Lightning rejects `gradient_clip_val` and `accumulate_grad_batches` for manual modules, in a check that
@@ -399,6 +404,7 @@ class RobustModule(TaskModule):
             trainer.model.require_backward_grad_sync = takes_step
         with torch.autocast(self.device.type, enabled=False):
             self.manual_backward(loss / trainer.accumulate_grad_batches)
+        restore_shards(self._unperturbed)
         if is_distributed and takes_step:
             average_gradients(self._frozen_at_setup)
 
@@ -422,7 +428,7 @@ class RobustModule(TaskModule):
             self._step_schedulers("epoch", self.current_epoch, on_plateau=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if not all(weight.isfinite().all() for weight in self.model.parameters()):
+        if not all(whole(weight).isfinite().all() for weight in self.model.parameters()):
             raise FloatingPointError(f"The weights are non-finite, so they were not saved. {NON_FINITE_REMEDY}")
         self._count_groups()
         super().on_save_checkpoint(checkpoint)
@@ -460,6 +466,23 @@ class RobustModule(TaskModule):
         """What this method descends, given only a loss and a way to compute it again. None if it needs more."""
         return loss if type(self).training_loss is RobustModule.training_loss else None
 
+    # What differs when the weights are sharded
+
+    @property
+    def _is_sharded(self) -> bool:
+        return isinstance(getattr(attached_trainer(self), "strategy", None), ShardedStrategy) and is_sharded(self.model)
+
+    def _perturbed(self, ascent: Tensor, rho: float, *, retain_graph: bool = False) -> nn.Module | PerturbedNetwork:
+        """The network at SAM's weights, until this step's backward pass is over."""
+        if not self._is_sharded:
+            return perturb(self.model, self.scaled(ascent), rho, retain_graph=retain_graph)
+        self._unperturbed = perturb_shards(self.model, ascent, rho)
+        return self.model
+
+    def _joined(self, values: Tensor) -> Tensor:
+        """`values` of all the samples that share a perturbation: every rank's if sharded, else this rank's."""
+        return joined_over_ranks(values) if self._is_sharded else values
+
     # The optimizer and its schedules
 
     def _new_optimizer(self, weights: Iterable) -> Optimizer:
@@ -471,6 +494,8 @@ class RobustModule(TaskModule):
 
     def _train_thawed(self, optimizer: Optimizer) -> None:
         thawed = {weight for weight in self._left_out.values() if weight.requires_grad}
+        if thawed and self._is_sharded:
+            raise ValueError("A sharded weight cannot be unfrozen during a fit. Unfreeze it between two fits.")
         if thawed and id(optimizer) == self._optimizer_id:
             self._left_out = {name: weight for name, weight in self._left_out.items() if weight not in thawed}
             self.record.left_out, frozen = list(self._left_out), set(self._left_out.values())

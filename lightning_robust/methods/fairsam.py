@@ -16,7 +16,6 @@ from lightning_robust.losses._sample_weights import (
 from lightning_robust.methods._grouped import GroupedModule
 from lightning_robust.methods.base import MethodOptions
 from lightning_robust.models._head import find_head, recording_inputs
-from lightning_robust.sharpness import perturb
 from lightning_robust.tasks import Multiclass
 from lightning_robust.tasks._network import TaskNetwork
 
@@ -60,10 +59,15 @@ class FairSAM(GroupedModule):
             ascent = self._first_order_ascent(batch)
         else:
             ascent = self._last_layer_ascent(batch)
-        return self.objective(perturb(self.model, self.scaled(ascent), self.rho), batch)
+        return self.objective(self._perturbed(ascent, self.rho), batch)
 
     def task_loss(self, logits: Tensor, batch: Batch) -> Tensor:
-        return mean_of_group_means(self.sample_losses(logits, batch.target), self._groups(batch))
+        losses = self.sample_losses(logits, batch.target)
+        return mean_of_group_means(self._joined(losses), self._joined(self._groups(batch)))
+
+    def _fair_mean(self, losses: Tensor, sharpness: Tensor, batch: Batch) -> Tensor:
+        weights = fair_sample_weights(self._joined(sharpness), self._joined(self._groups(batch)))
+        return _weighted_mean(self._joined(losses), weights)
 
     def _first_order_ascent(self, batch: Batch) -> Tensor:
         head = find_head(self.model, self.head)
@@ -74,7 +78,7 @@ class FairSAM(GroupedModule):
                 raise ValueError("FairSAM reads the input of the head, which was never called. Name it with `head=`.")
             losses = self.sample_losses(logits, batch.target)
             sharpness = first_order_sharpness(losses, logits, seen[-1], self.rho, bias=has_bias)
-            return _weighted_mean(losses, fair_sample_weights(sharpness, self._groups(batch)))
+            return self._fair_mean(losses, sharpness, batch)
 
         with recording_inputs(head) as seen:
             return self.objective(self.model, batch, update=False, task_loss=weighted_loss)
@@ -85,7 +89,7 @@ class FairSAM(GroupedModule):
         def weighted_loss(logits: Tensor, batch: Batch) -> Tensor:
             losses = self.sample_losses(logits, batch.target)
             sharpness = losses.detach() + self.rho * last_layer_gradient_norms(losses, calls)
-            return _weighted_mean(losses, fair_sample_weights(sharpness, self._groups(batch)))
+            return self._fair_mean(losses, sharpness, batch)
 
         with recording_layers(self.model if self.head is None else find_head(self.model, self.head)) as calls:
             return self.objective(self.model, batch, update=False, task_loss=weighted_loss)

@@ -9,8 +9,8 @@ from lightning_robust._checks import number, one_of, whole_number
 from lightning_robust.batch import Batch
 from lightning_robust.losses._sample_weights import group_totals
 from lightning_robust.methods._grouped import GroupedModule
+from lightning_robust.methods._sharded_perturbation import backward_sharded
 from lightning_robust.methods.base import MethodOptions
-from lightning_robust.sharpness import perturb
 
 
 class GroupSAM(GroupedModule):
@@ -47,15 +47,20 @@ class GroupSAM(GroupedModule):
 
         def group_loss(logits: Tensor, batch: Batch) -> Tensor:
             nonlocal plain, chosen
-            plain = self.sample_losses(logits, batch.target)
-            chosen = self._disadvantaged(plain.detach(), self._groups(batch))
+            plain = self._joined(self.sample_losses(logits, batch.target))
+            chosen = self._disadvantaged(plain.detach(), self._joined(self._groups(batch)))
             return (plain * chosen).sum() / chosen.sum().clamp(min=1)
 
         def mixed_loss(logits: Tensor, batch: Batch) -> Tensor:
-            return torch.where(chosen, self.sample_losses(logits, batch.target), plain).mean()
+            return torch.where(chosen, self._joined(self.sample_losses(logits, batch.target)), plain).mean()
 
         ascent = self.objective(self.model, batch, update=False, task_loss=group_loss)
-        perturbed = perturb(self.model, self.scaled(ascent), self.rho, retain_graph=True)
+        if self._is_sharded:
+            # The weights are about to move in place, so the plain part is descended now.
+            others = (plain * ~chosen).mean() / self.trainer.accumulate_grad_batches
+            backward_sharded(self.model, others, retain_graph=True)
+            plain = plain.detach()
+        perturbed = self._perturbed(ascent, self.rho, retain_graph=True)
         return self.objective(perturbed, batch, task_loss=mixed_loss)
 
     def _disadvantaged(self, losses: Tensor, groups: Tensor) -> Tensor:

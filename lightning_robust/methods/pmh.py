@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 from typing import Any, Literal, Unpack
@@ -15,6 +16,7 @@ from lightning_robust._checks import one_of, whole_number
 from lightning_robust._distributed import broadcast_from_first_rank, rank, world_size
 from lightning_robust._lightning import loader_source, through_transfer_hooks
 from lightning_robust._passes import evaluation_mode
+from lightning_robust._sharding import gathered
 from lightning_robust.batch import Batch, map_inputs
 from lightning_robust.checkpoint import RECORD_KEY, read_record
 from lightning_robust.evaluation import LoaderView
@@ -189,7 +191,9 @@ class PMH(RobustModule):
     def _settle_covariance(self) -> None:
         # The same draws whatever came before, and none taken from training's streams: resuming is exact,
         # and the controls see the same estimate as the matched arm.
-        with isolate_rng(include_cuda=self.device.type == "cuda"), evaluation_mode(self.model):
+        reads_data = self._estimator is not None or self.control == "signal"
+        whole_weights = gathered(self.model) if reads_data else nullcontext()
+        with isolate_rng(include_cuda=self.device.type == "cuda"), evaluation_mode(self.model), whole_weights:
             seed_epoch(self._run_seed, self.current_epoch, self.global_rank)
             seed_batch(self._run_seed, self.current_epoch, -1, self.global_rank, self.device)
             matched = [

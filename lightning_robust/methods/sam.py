@@ -58,7 +58,7 @@ class SAM(RobustModule):
         if self.global_step % self.perturb_every:
             return self.objective(self.model, batch)
         ascent = self.objective(self.model, batch, update=False)
-        return self.objective(perturb(self.model, self.scaled(ascent), self.rho), batch)
+        return self.objective(self._perturbed(ascent, self.rho), batch)
 
     def _from_scalar_loss(self, loss: Tensor, repeat: Callable[[], Tensor]) -> Tensor:
         if self.global_step % self.perturb_every:

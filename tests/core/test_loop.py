@@ -254,15 +254,14 @@ def test_the_other_lightning_package_is_refused_with_the_fix():
         pytorch_lightning.Trainer(logger=False).fit(ERM(), loader())
 
 
-@pytest.mark.parametrize("name", ["FSDPStrategy", "ModelParallelStrategy"])
-def test_sharded_strategies_are_refused_by_name(name, monkeypatch):
-    from lightning.pytorch import strategies
+def test_the_first_fsdp_is_refused_by_name(monkeypatch):
+    from lightning.pytorch.strategies import FSDPStrategy
 
     module = ERM()
     module.trainer = quiet_trainer()
     # Without a GPU, Lightning would refuse FSDP before the module could.
-    monkeypatch.setattr(type(module.trainer), "strategy", getattr(strategies, name)())
-    with pytest.raises(ValueError, match=rf"{name}.*'ddp'"):
+    monkeypatch.setattr(type(module.trainer), "strategy", FSDPStrategy())
+    with pytest.raises(ValueError, match=r"FSDPStrategy.*'ddp'.*ModelParallelStrategy"):
         module.setup("fit")
 
 
