@@ -104,6 +104,7 @@ class Shards:
         reshard(self._network)
         for layer, name, original in self._weights:
             original.data = whole(getattr(layer, name)).cpu()
+            vars(original).pop("_fsdp_orig_uid", None)
             setattr(layer, name, original)
         for layer, kind, added in self._changes:
             layer.__class__ = kind

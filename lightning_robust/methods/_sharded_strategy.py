@@ -94,6 +94,12 @@ class ShardedStrategy(ModelParallelStrategy):
                 _log.info("Checkpoints are single whole files, whatever `save_distributed_checkpoint` says.")
         self.setup_precision_plugin()
 
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().optimizer_step(*args, **kwargs)
+        # A hook's pass just before the step would leave the old weights gathered for the next one.
+        reshard(self.model)  # type: ignore[arg-type]
+        return result
+
     def on_validation_start(self) -> None:
         trainer: Any = self.lightning_module and self.lightning_module.trainer
         if trainer.testing:

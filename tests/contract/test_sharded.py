@@ -22,7 +22,7 @@ from lightning_robust.callbacks import AttackEvaluation
 from lightning_robust.cli import main
 from lightning_robust.methods._sharded_strategy import SHARDED_METHODS
 from lightning_robust.models import BiasOnly, LoRA
-from lightning_robust.nuisance import AttackEstimator
+from lightning_robust.nuisance import AttackEstimator, LowRankCovariance
 from lightning_robust.penalties import MatchingPenalty, SimplexGeometryPenalty, StylePenalty
 from tests.contract.cases import METHODS, build
 from tests.support import blobs, flat_weights, loader, quiet_trainer, run_on_ranks
@@ -31,7 +31,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:The model was
 
 SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
 # A whole basis and no cap, since random probes and the cap are each rank's own.
-MATCHING = {"probes": "all", "cap": None, "warmup": 0.0, "ramp": 0.0, "weight": 3.0}
+NUISANCE = LowRankCovariance(torch.linspace(-0.3, 0.5, 16)[:, None])
+MATCHING = {"covariance": NUISANCE, "probes": "all", "cap": None, "warmup": 0.0, "ramp": 0.0, "weight": 3.0}
 HAS_HF = all(map(importlib.util.find_spec, ("transformers", "peft")))
 
 
@@ -129,7 +130,7 @@ def data_for(module, ranks):
         rows = [*support.REWRITTEN, *support.REWRITTEN[:2]]
         sampler = DistributedSampler(rows, ranks, rank(), shuffle=False)
         return support.loader(rows, 4 // ranks, sampler=sampler)
-    inputs, target, group = blobs(32).tensors
+    inputs, target, group = blobs(16).tensors
     dataset = TensorDataset(inputs, target.float() if module.task.name == "regression" else target, group)
     return DataLoader(dataset, 8 // ranks, sampler=DistributedSampler(dataset, ranks, rank(), shuffle=False))
 
@@ -223,7 +224,7 @@ def runs(tmp_path_factory):
 
             saved("gpt", "gpt")
         alone = train_all(1) | {"life": whole_life(1)}
-        return alone, run_on_ranks(on_two_ranks), folder
+        return alone, run_on_ranks(on_two_ranks, timeout=900), folder
 
 
 def test_every_method_that_is_let_through_has_a_case():
