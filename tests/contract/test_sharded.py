@@ -97,6 +97,9 @@ LIKE_DDP = {
     "PMH, capped": small(PMH, warmup=0.0),
     "PMH, estimated": small(PMH, covariance=AttackEstimator(PGD(0.05, steps=2), rank=2), warmup=0.0),
 }
+COMMAND = """fit --model CAR --model.model mlp --data LongTailedDataModule --trainer.accelerator cpu --trainer.devices 2
+    --trainer.strategy {"class_path":"ModelParallelStrategy"} --trainer.max_steps 2 --trainer.enable_progress_bar false
+    --trainer.callbacks+ LongTailEvaluation --trainer.default_root_dir command"""
 RESUMED = ["CAR, biases and a cosine head", "GroupDRO", "SAM", *(["DPO", "DPO, LoRA"] if HAS_HF else [])]
 
 
@@ -212,6 +215,7 @@ def on_two_ranks():
         results[name] = fit(make, 2), fit(make, 2, strategy="ddp")
     results["from one process"] = fit(CASES["GroupDRO"][0], 2, ckpt_path="1/GroupDRO/epoch=0.ckpt")
     results["bf16"] = fit(CASES["SAM"][0], 2, precision="bf16-mixed")
+    assert main(COMMAND.split()) == 0
     return results | {"life": whole_life(2), "refusals": refusals()}
 
 
@@ -289,6 +293,8 @@ def test_checkpoints_open_in_one_process(runs, monkeypatch):
     report = audit(module, loader(9, 4, seed=2), "audit", checks="classes")
     assert report.summary["accuracy"] == pytest.approx(scores["test/accuracy"])
     assert main(["export", "--ckpt_path", "2/named.ckpt", "--output_dir", "exported", "--onnx", "false"]) == 0
+    (saved,) = folder.glob("command/**/*.ckpt")
+    assert main(["test", "--ckpt_path", str(saved)]) == 0
     inputs = blobs(4).tensors[0]
     assert_close(torch.export.load("exported/model.pt2").module()(inputs), module(inputs))
     if HAS_HF:
