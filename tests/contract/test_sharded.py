@@ -291,7 +291,7 @@ def test_checkpoints_open_in_one_process(runs, monkeypatch):
     (scores,) = quiet_trainer().test(module, loader(9, 4, seed=2), verbose=False)
     assert scores["test/loss"] == pytest.approx(own["life"]["scores"]["test/loss"])
     report = audit(module, loader(9, 4, seed=2), "audit", checks="classes")
-    assert report.summary["accuracy"] == pytest.approx(scores["test/accuracy"])
+    assert report.summary["accuracy"]["value"] == pytest.approx(scores["test/accuracy"])
     assert main(["export", "--ckpt_path", "2/named.ckpt", "--output_dir", "exported", "--onnx", "false"]) == 0
     (saved,) = folder.glob("command/**/*.ckpt")
     assert main(["test", "--ckpt_path", str(saved)]) == 0
