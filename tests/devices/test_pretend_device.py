@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_robust import ERM, PMH, SAM, audit, callbacks, nuisance, repair
 from lightning_robust._passes import seed_generators
-from lightning_robust.attacks import FGSM, PGD
+from lightning_robust.attacks import FGSM, NFGSM, PGD
 from lightning_robust.corruptions import CORRUPTIONS, corrupt
 from lightning_robust.methods._random_streams import random_rewinder
 from tests.contract.cases import METHODS, build
@@ -61,8 +61,9 @@ class Waits(Callback):
             self.most = max(self.most, list(pretend.waits), key=len)
 
 
-def train(name):
-    module, waits = SAM.wrap(Mine()) if name == "SAM.wrap" else build(name, network(dropout=0.1)), Waits()
+def train(name, options=()):
+    waits = Waits()
+    module = SAM.wrap(Mine()) if name == "SAM.wrap" else build(name, network(dropout=0.1), **dict(options))
     trainer = device_trainer(max_epochs=4, callbacks=[waits], gradient_clip_val=None if name == "DPSGD" else 1.0)
     trainer.fit(module, loader(32), loader(16, seed=1))
     if name != "SAM.wrap":
@@ -76,6 +77,11 @@ def train(name):
 def test_every_method_runs_and_seldom_waits(name):
     waits = run_with_device(train, name)
     assert len(waits) <= MOST_WAITS.get(name, 0), Counter(waits)
+
+
+def test_nfgsm_adaptive_budgets_and_a_cosine_head_never_wait():
+    options = {"attack": NFGSM(0.05), "class_budgets": "adaptive", "cosine_head": True}
+    assert run_with_device(train, "AdversarialTraining", options) == []
 
 
 def fit_task(make_trainer, name):
