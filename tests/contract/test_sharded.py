@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import os
 import pickle
+import runpy
 from functools import partial
 
 import pytest
@@ -296,7 +297,7 @@ def test_checkpoints_open_in_one_process(runs, monkeypatch):
     (saved,) = folder.glob("command/**/*.ckpt")
     assert main(["test", "--ckpt_path", str(saved)]) == 0
     inputs = blobs(4).tensors[0]
-    assert_close(torch.export.load("exported/model.pt2").module()(inputs), module(inputs))
+    assert_close(runpy.run_path("exported/network.py")["load"]()(inputs), module(inputs))
     if HAS_HF:
         assert all("lora" in key for key in torch.load("2/DPO, LoRA/epoch=1.ckpt")["state_dict"])
         assert_close(dict(DPO.load_from_checkpoint("2/DPO, LoRA/epoch=1.ckpt").state_dict()), own["DPO, LoRA"]["state"])
