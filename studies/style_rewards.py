@@ -35,8 +35,7 @@ def read_states(folder: Path) -> Tensor:
     rows = split.batch(torch.arange(len(split)))[0]
     network = build_model(ENCODER, (), 1, task="preference", pretrained=True, max_length=MAX_LENGTH).eval()
     order = torch.tensor([len("".join(row)) for row in rows]).argsort()
-    with torch.autocast("cpu", enabled=torch.cpu._is_avx512_bf16_supported()):
-        found = [StylePenalty().states(network, [rows[row] for row in own]) for own in order.split(4)]
+    found = [StylePenalty().states(network, [rows[row] for row in own]) for own in order.split(4)]
     return torch.cat(found)[order.argsort()].unflatten(0, (-1, STYLES))
 
 
