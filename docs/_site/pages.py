@@ -5,6 +5,7 @@ import posixpath
 import re
 from pathlib import Path
 
+import nbformat
 from mkdocs.structure.files import File
 from nbconvert import MarkdownExporter
 
@@ -24,7 +25,9 @@ def on_files(files, config):
     for source, page in PAGES.items():
         if source.endswith(".ipynb"):
             name = Path(source).stem
-            text, resources = MarkdownExporter().from_filename(ROOT / source, {"output_files_dir": name})
+            notebook = nbformat.read(ROOT / source, as_version=4)
+            notebook.metadata.setdefault("language_info", {"name": "python"})
+            text, resources = MarkdownExporter().from_notebook_node(notebook, {"output_files_dir": name})
             for picture, content in resources["outputs"].items():
                 files.append(File.generated(config, f"notebooks/{picture}", content=content))
             files.append(File.generated(config, source, abs_src_path=str(ROOT / source)))
