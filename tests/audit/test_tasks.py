@@ -91,6 +91,7 @@ def test_a_weak_label_and_one_missed_in_a_group_are_named(tmp_path):
     assert titles["intersection"].startswith("Label “z” is missed") and titles["intersection"].endswith("“1”")
     rows = report.figures["classes"]["rows"]
     assert [row["f1"]["value"] for row in rows] == pytest.approx(metrics.f1_score(target, logits > 0, average=None))
+    assert any("lower in F1 than" in finding["title"] for finding in report.findings)
 
 
 def test_a_rare_class_is_named_and_an_absent_one_fails_its_threshold(tmp_path):

@@ -34,7 +34,7 @@ class Measure:
     @property
     def words(self) -> str:
         """The title within a sentence."""
-        return self.title if self.title[1:3] != self.title[1:3].lower() else self.title[0].lower() + self.title[1:]
+        return self.title[0].lower() + self.title[1:] if self.title[1:3].islower() else self.title
 
     def figure(self, estimates: Sequence[Estimate]) -> Figure:
         """It says how it reads, since no name could tell for a user's own task."""
