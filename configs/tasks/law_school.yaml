@@ -13,6 +13,7 @@ data:
         task: regression
         group: race
         features: [LSAT, UGPA]
+    val_fraction: 0.2  # With less, the smaller groups are too few for `repair` to see their errors.
     batch_size: 128
 trainer:
   max_epochs: 10
