@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TESTS ?= test
+# The peer of DPO needs newer libraries than our lower bounds, so `make oldest` leaves it out.
+NEWEST_ONLY ?= "trl>=1.20"
 
 .PHONY: demo quick test lint docs notebooks benchmarks gpu oldest
 
@@ -37,7 +39,7 @@ oldest:
 	mkdir -p $(VENV)-oldest
 	sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -oE '"[^"]+>=[^"]+"' \
 		| sed -E 's/"|\[.*\]//g; s/>=/==/' > $(VENV)-oldest/bounds.txt
-	$(MAKE) $(TESTS) VENV=$(VENV)-oldest PIP_OPTIONS="-c $(VENV)-oldest/bounds.txt"
+	$(MAKE) $(TESTS) VENV=$(VENV)-oldest NEWEST_ONLY= PIP_OPTIONS="-c $(VENV)-oldest/bounds.txt"
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -46,6 +48,6 @@ $(VENV)/.installed: pyproject.toml
 
 # The two peers pin old versions of packages that they work without, so they come without their dependencies.
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/pip install $(PIP_OPTIONS) -e ".[dev]"
+	$(BIN)/pip install $(PIP_OPTIONS) -e ".[dev]" $(NEWEST_ONLY)
 	$(BIN)/pip install --no-deps dp-accounting torchattacks
 	touch $@

@@ -80,7 +80,7 @@ class _CLI(LightningCLI):
                     trainer[name] = stored[name]
             # A logger gives each run a folder. Without one, checkpoints go straight into the root.
             root = str(trainer.default_root_dir or ".")
-            uses_root = trainer.logger in (False, []) and "://" not in root and rank_zero_only.rank == 0
+            uses_root = trainer.logger in (False, []) and "://" not in root and rank_zero_only.rank == 0  # type: ignore[attr-defined]
             if uses_root and (folder := self._resources.enter_context(own_folder(root, "fit"))):
                 warnings.warn(f"Another run is writing to {root}, so this one uses {folder}.", stacklevel=1)
                 trainer.default_root_dir = str(folder)

@@ -132,7 +132,8 @@ class MatchingPenalty(Penalty):
     @property
     def _covariances(self) -> list[Covariance]:
         """Σ for each layer of `inject_at`, or for the inputs."""
-        return list(self.covariance) if isinstance(self.covariance, nn.ModuleList) else [self.covariance]
+        held = self.covariance if isinstance(self.covariance, nn.ModuleList) else [self.covariance]
+        return [own for own in held if isinstance(own, Covariance)]
 
     @property
     def _entries(self) -> list[str | None]:

@@ -89,7 +89,7 @@ def _fabric(accelerator: str, devices: Any, **options: Any) -> Any:
 
 def _current(kind: str) -> torch.device:
     """The device that a program's own launch has given this process."""
-    return torch.device(kind, torch.cuda.current_device() if kind == "cuda" else None)
+    return torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
 
 
 def _job_store(fabric: Any) -> Callable[[], Any]:

@@ -121,7 +121,7 @@ class Subject(Predictor):
         return batch if isinstance(self.task, CausalLM) else batch._replace(inputs=raw_inputs(batch.inputs))
 
     def call(self, *args: Any, **named: Any) -> Any:
-        inputs = args[0] if args else named
+        inputs: Any = args[0] if args else named
         expected = encode_inputs(self.module, inputs) if self._normalise is None else self._normalise(inputs)
         forward, placed = partial(call_network, self.module), map_inputs(self._placed, expected)
         returned = forward(placed) if self._through is None else self._through(forward, placed)

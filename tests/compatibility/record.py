@@ -24,7 +24,8 @@ from tests.support import blobs, loader, quiet_trainer
 HERE = Path(__file__).resolve().parent
 NAMES, CHECKPOINTS, FILES = HERE / "public_names.json", HERE / "checkpoints", HERE / "files"
 COMMAND = "lightning-robust "
-PACKAGES = [*lightning_robust._PACKAGES, "cli", "data.sources", "metrics.functional"]
+_NESTED = ["data.sources", "metrics.functional", "evaluation.slices", "workflows.audit", "workflows.audit.checks"]
+PACKAGES = [*lightning_robust._PACKAGES, "cli", "evaluation", *_NESTED]
 
 
 def parameters(function):

@@ -116,7 +116,7 @@ def audit(
         read_thresholds(thresholds, choose_checks(checks, card)[0], has_baseline=baseline is not None)
     epochs = None if epochs is None else whole_number("epochs", epochs)
     one_of("split", split, ("test", "val"))
-    options = {"task": task, "split": split, "class_names": class_names, "group_names": group_names}
+    options: dict[str, Any] = {"task": task, "split": split, "class_names": class_names, "group_names": group_names}
     options |= {"class_counts": class_counts, "quick": quick, "max_samples": max_samples, "corruptions": corruptions}
     options |= {"severity": severity, "attack_budgets": attack_budgets, "mean": mean, "std": std}
     options |= {"examples": examples, "precision": precision, "seed": seed}

@@ -39,7 +39,7 @@ class Measure:
     def figure(self, estimates: Sequence[Estimate]) -> Figure:
         """It says how it reads, since no name could tell for a user's own task."""
         figure, unit = as_figure(estimates), {} if self.is_fraction else {"unit": "number"}
-        sides = {side: figure[side] | unit for side in ("baseline", "difference") if side in figure}
+        sides: Figure = {side: figure[side] | unit for side in ("baseline", "difference") if side in figure}
         return {**figure, **unit, "better": self.better, **sides}
 
     def figures(self, models: Sequence[Replicates]) -> list[Figure]:

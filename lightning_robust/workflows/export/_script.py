@@ -94,7 +94,7 @@ def _expression(layer: Any, classes: dict[type, str], depth: int) -> str:
     elif kind in (CentrePixels, ResidualBlock):
         classes[kind] = inspect.getsource(kind)
     if kind is TimmClassifier:
-        classes[kind] = "\n\n".join([*map(inspect.getsource, (at_least_fp32, resize_pixels)), classes[kind]])
+        classes[kind] = "\n\n".join([inspect.getsource(at_least_fp32), inspect.getsource(resize_pixels), classes[kind]])
         return f"TimmClassifier{(layer.size, len(layer.mean), layer.timm_arguments, layer.preprocessing, layer.crop)!r}"
     if kind is CosineHead:
         return f"CosineHead({layer.in_features}, {layer.out_features}, {layer.scale!r}, {layer.norm_offset!r})"

@@ -77,7 +77,7 @@ def _trade_off(trials: Sequence[Mapping[str, Any]]) -> dict[str, Any] | None:
         return None
     up, across = list(trials[0]["figures"])[:2]
     (xs, x_ticks), (ys, y_ticks) = (_axis([own["figures"][name] for own in trials], name) for name in (across, up))
-    points = [{"x": x, "y": y, "trial": own} for x, y, own in zip(xs, ys, trials, strict=True)]
+    points: list[dict[str, Any]] = [{"x": x, "y": y, "trial": own} for x, y, own in zip(xs, ys, trials, strict=True)]
     curve: list[dict[str, Any]] = []
     for point in sorted(points, key=lambda own: (-own["x"], -own["y"])):
         if not curve or point["y"] > curve[-1]["y"]:
@@ -94,7 +94,7 @@ def _axis(values: Sequence[float], metric: str) -> tuple[list[float], list[tuple
     def place(value: float) -> float:
         return (high - value if _is_lower_better(metric) else value - low) / (high - low)
 
-    ticks = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high).round(12) + 0.0
+    ticks = [round(tick, 12) + 0.0 for tick in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high)]
     ticks = [tick for tick in ticks if max(low, 0) <= tick <= (min(high, 1) if is_fraction else high)]
     texts = [f"{100 * tick:g}{'%' * (unit_of(metric) == 'percent')}" if is_fraction else f"{tick:g}" for tick in ticks]
     return list(map(place, values)), list(zip(map(place, ticks), texts, strict=True))

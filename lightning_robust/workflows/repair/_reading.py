@@ -125,7 +125,8 @@ class Reader:
         subset, classes = self.evaluator.data.subset(limit), self.layer.subject.task.classes
 
         def changed(batch: Batch, positions: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-            require_same_order(classes(batch.target).cpu(), samples.target[positions])
+            if (labels := classes(batch.target)) is not None:
+                require_same_order(labels.cpu(), samples.target[positions])
             yield from ((inputs, own.clone()) for inputs, own in change(batch, positions))
 
         features, rows = self._features(name, subset[0] if subset else None, changed)

@@ -250,7 +250,7 @@ class Selection:
         def fitted(evaluator: Evaluator, positions: torch.Tensor | None = None) -> Network:
             layer = self._last_layer(apply_fix(fix, evaluator, positions))
             # What it has learnt need not be in its weights, so no earlier fit's features can be trusted.
-            evaluator.ranks.on_each_node(lambda: [path.unlink() for path in self.folder.glob(f"{stem}-*")])
+            evaluator.ranks.on_each_node(lambda: list(map(Path.unlink, self.folder.glob(f"{stem}-*"))))
             return self._network(layer, stem, Candidate.fixed(name, {}, layer.original, fix.fits_on))
 
         outcome = None

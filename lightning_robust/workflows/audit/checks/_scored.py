@@ -25,10 +25,10 @@ _LEAST_BIAS = 0.2
 
 
 class Gap(NamedTuple):
-    """The figure at `index`, which is clearly worse than the `other`. `among` were compared, and `clear` are so."""
+    """The figure at `place`, which is clearly worse than the `other`. `among` were compared, and `clear` are so."""
 
     measure: Measure
-    index: int
+    place: int
     own: Estimate
     other: Estimate
     among: int
@@ -134,13 +134,13 @@ class ScoredClasses(Scored):
         # A class that no sample has scores 0 if it is predicted once, which says nothing about the class.
         own = replace(own, values=np.where(card.present(results[0]).any(0), own.values, np.nan))
         if gap := widest_gap(measure, own, own.mean(blocks.samples, of_others=True), ALPHA_SHARE):
-            name = f"{card.noun.capitalize()} {quoted(population.class_names[gap.index])}"
+            name = f"{card.noun.capitalize()} {quoted(population.class_names[gap.place])}"
             title = f"{name} is {gap.text} in {measure.words} than the others"
             detail = f"Of {gap.among:,} {card.plural}, {gap.clear:,} fall behind by more than chance explains."
             if (counts := population.class_counts) is not None:
-                detail += f" This one occurs {counts[gap.index]:,} times in training, the commonest {counts.max():,}."
+                detail += f" This one occurs {counts[gap.place]:,} times in training, the commonest {counts.max():,}."
             evidence = {name: gap.own, f"Other {card.plural}": gap.other}
-            yield Finding("class", self.name, title, detail, evidence, gap.values(**{"class": gap.index}))
+            yield Finding("class", self.name, title, detail, evidence, gap.values(**{"class": gap.place}))
 
     def notes(self, measurement: "Measurement", results: list[Table]) -> Iterator[str]:
         if missing := self._missing(measurement, results[0]):
@@ -203,14 +203,14 @@ class ScoredGroups(Scored):
         sides = [Blocks(table, table["group"], len(names), of_rest=of_rest) for of_rest in (False, True)]
         measure = card.by_group[0]
         if gap := widest_gap(measure, *(measure.compute(table, side) for side in sides), ALPHA_SHARE):  # type: ignore[call-arg, arg-type]
-            title = f"{measure.title} is {gap.text} for group {names[gap.index]} than for the rest"
+            title = f"{measure.title} is {gap.text} for group {names[gap.place]} than for the rest"
             detail = f"The gap allows for having compared {gap.among:,} groups."
-            evidence = {f"Group {names[gap.index]}": gap.own, "Other groups": gap.other}
-            yield Finding("group", self.name, title, detail, evidence, gap.values(groups=[gap.index]))
+            evidence = {f"Group {names[gap.place]}": gap.own, "Other groups": gap.other}
+            yield Finding("group", self.name, title, detail, evidence, gap.values(groups=[gap.place]))
         yield from islice(self._biased(measurement, table, sides[0], [f" for group {name}" for name in names]), 1)
         if card.cells and (gap := widest_gap(card.cells, *(card.cells.compute(table, s) for s in sides), ALPHA_SHARE)):  # type: ignore[call-arg, arg-type]
             labels = measurement.population.class_names
-            group, is_absent, label = map(int, np.unravel_index(gap.index, (len(names), 2, len(labels))))
+            group, is_absent, label = map(int, np.unravel_index(gap.place, (len(names), 2, len(labels))))
             mistake = "wrongly given" if is_absent else "missed"
             more = points(gap.other.value - gap.own.value)
             title = f"Label {quoted(labels[label])} is {mistake} {more} more often in group {names[group]}"
@@ -225,7 +225,8 @@ class ScoredGroups(Scored):
 
     def unmeasured(self, measurement: "Measurement", results: list[Table]) -> dict[str, str | None]:
         table, names = results[0], measurement.population.group_names
-        reasons = dict.fromkeys(self.headlines, missing := self._missing(measurement, table))
+        missing = self._missing(measurement, table)
+        reasons: dict[str, str | None] = dict.fromkeys(self.headlines, missing)
         if self.card.cells and not missing:
             counts = self.card.cells.compute(table, Blocks(table, table["group"], len(names))).count
             pairs = [f"{group}, {own}" for group in names for own in self._inner_names(measurement)]

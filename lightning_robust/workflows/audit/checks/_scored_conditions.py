@@ -86,7 +86,7 @@ class ScoredCorruptions(_Conditions):
 
     def findings(self, measurement: "Measurement", results: list[Table]) -> Iterator[Finding]:
         if gap := self._worst(results[0], 2):
-            name = measurement.settings.corruptions[gap.index]
+            name = measurement.settings.corruptions[gap.place]
             title = f"{self.lead.title} is {gap.text} under {corruption_text(name).lower()}"
             detail = f"{gap.clear} of the {gap.among} corruptions tried clearly do harm."
             evidence = {"Corrupted": gap.own, "Clean": gap.other}
@@ -121,7 +121,7 @@ class ScoredAttacks(_Conditions):
 
     def findings(self, measurement: "Measurement", results: list[Table]) -> Iterator[Finding]:
         if gap := self._worst(results[0], 5):
-            budget = budget_text(measurement.settings.budgets[gap.index])
+            budget = budget_text(measurement.settings.budgets[gap.place])
             title = f"{self.lead.title} is {gap.text} under an attack of {budget}"
             detail = "This matters where somebody can choose the inputs. Defending usually costs on clean data."
             evidence = {"Under attack": gap.own, "Without": gap.other}
