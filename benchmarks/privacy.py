@@ -57,9 +57,7 @@ def _against_others(network: str, size: int, steps: int, rounds: int, device: to
     else:
         seconds = time(("plain", "private", best), steps=steps, rounds=rounds)
     name = f"{network}, batch {data.batch_size}"
-    yield Figure(
-        f"DPSGD step ÷ ERM step, {name}", seconds["private"] / seconds["plain"], at_most=None if is_vit else 1.4
-    )
+    yield Figure(f"DPSGD step ÷ ERM step, {name}", seconds["private"] / seconds["plain"], at_most=1.25)
     yield Figure(
         f"Opacus ({best}) step ÷ DPSGD step, {name}", seconds[best] / seconds["private"], at_least=1 if is_vit else 1.5
     )

@@ -16,6 +16,8 @@ from lightning_robust.privacy._forms import Dense, Form, Outer, ghost_norms, wit
 _WEIGHT_GRADIENT = {1: conv1d_weight, 2: conv2d_weight, 3: conv3d_weight}
 # On smaller maps torch's kernel spends its time rearranging the weights, and a matrix product is quicker.
 _FEW_POSITIONS = 16
+# On maps up to this size a table of every patch's sources is small, and five times quicker than copying windows.
+_FEW_PIXELS = 64
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,14 @@ class Geometry:
 
     def patches(self, inputs: Tensor) -> Tensor:
         """``(B, k, C, ...)`` as ``(B, G, k·T, D)``."""
+        if math.prod(inputs.shape[3:]) > _FEW_PIXELS:
+            return self.copied_windows(inputs)
+        sources = _patch_sources(self, inputs.shape[1:], inputs.device)
+        values = F.pad(inputs.flatten(1), (1, 0)).gather(1, sources.flatten().expand(len(inputs), -1))
+        return values.view(len(inputs), *sources.shape)
+
+    def copied_windows(self, inputs: Tensor) -> Tensor:
+        """The patches, without a table of their sources."""
         axes, windows = len(self.kernel), self.windows(inputs).unflatten(2, (self.groups, -1))
         ordered = windows.permute(0, 2, 1, *range(4, 4 + axes), 3, *range(4 + axes, 4 + 2 * axes))
         return ordered.reshape(len(inputs), self.groups, -1, windows.shape[3] * math.prod(self.kernel))
@@ -109,6 +119,12 @@ class Convolution:
         grads = self.grads.flatten(3).unflatten(2, (groups, -1)).permute(0, 2, 1, 4, 3).flatten(2, 3)
         fan_in = self.inputs.shape[2] // groups * math.prod(self.geometry.kernel)
         return Outer(self.inputs, grads, self.geometry.patches, fan_in)
+
+
+@lru_cache(maxsize=32)
+def _patch_sources(geometry: Geometry, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Which of a record's values each entry of its patches is, counting from 1. Padding is 0."""
+    return geometry.copied_windows(torch.arange(1, math.prod(shape) + 1, device=device).view(1, *shape))[0].contiguous()
 
 
 @lru_cache(maxsize=64)
