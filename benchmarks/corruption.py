@@ -21,14 +21,14 @@ SHAPE = (3, 32, 32)
 
 
 def run(device: torch.device) -> Iterator[Figure]:
-    yield from against_the_fork(device, side=32, batch_size=128, peer_images=16, target=5)
-    yield from against_the_fork(device, side=224, batch_size=8, peer_images=1, target=2)
+    yield from against_the_fork(device, side=32, batch_size=128, peer_images=16)
+    yield from against_the_fork(device, side=224, batch_size=8, peer_images=1, each_at_least=1)
     yield from steps(device)
     yield from memory(device)
 
 
 def against_the_fork(
-    device: torch.device, *, side: int, batch_size: int, peer_images: int, target: float
+    device: torch.device, *, side: int, batch_size: int, peer_images: int, each_at_least: float | None = None
 ) -> Iterator[Figure]:
     """Time per uint8 image at severity 3 of ImageNet-C's table, the only one that the fork has."""
     import cv2
@@ -46,8 +46,8 @@ def against_the_fork(
         seconds = call_seconds(calls, device, rounds=3)
         speedups[name] = (seconds["fork"] / peer_images) / (seconds["ours"] / batch_size)
     mean, slowest = statistics.geometric_mean(speedups.values()), min(speedups, key=speedups.get)
-    yield Figure(f"Corruptions at {side} px, speed-up over the fork (geometric mean)", mean, at_least=target)
-    yield Figure(f"Corruptions at {side} px, smallest speed-up ({slowest})", speedups[slowest])
+    yield Figure(f"Corruptions at {side} px, speed-up over the fork (geometric mean)", mean, at_least=5)
+    yield Figure(f"Corruptions at {side} px, smallest speed-up ({slowest})", speedups[slowest], at_least=each_at_least)
 
 
 def steps(device: torch.device) -> Iterator[Figure]:

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from lightning_robust.corruptions._draws import Draws
-from lightning_robust.corruptions._filters import centre_zoom, constant, correlate, gaussian, gaussian_taps, smear
+from lightning_robust.corruptions._filters import (
+    centre_zoom,
+    constant,
+    correlate,
+    for_many_zooms,
+    gaussian,
+    gaussian_taps,
+    smear,
+)
 
 
 def gaussian_blur(images: Tensor, draws: Draws, sigma: float) -> Tensor:
@@ -27,6 +35,7 @@ def zoom_blur(images: Tensor, draws: Draws, largest: float, step: float) -> Tens
     count = round((largest - 1) / step)
     # The image counts twice: as itself, and as the zoom by a factor of 1.
     total = 2 * images
+    images = for_many_zooms(images)
     for index in range(1, count + 1):
         total += centre_zoom(images, 1 + index * step)
     return total.div_(count + 2)
@@ -37,25 +46,34 @@ def glass_blur(images: Tensor, draws: Draws, sigma: float, reach: int, sweeps: i
     pixels = gaussian(images, sigma).flatten(2)
     origins = _sweep(draws, height, width, reach, images.device)
     for _ in range(sweeps - 1):
-        origins = origins.gather(1, _sweep(draws, height, width, reach, images.device))
+        origins = _take(origins, _sweep(draws, height, width, reach, images.device))
+    origins = (origins - origins[:, :1]).long()
     return gaussian(pixels.gather(2, origins[:, None].expand_as(pixels)).view(images.shape), sigma)
 
 
 def _sweep(draws: Draws, height: int, width: int, reach: int, device: torch.device) -> Tensor:
-    """Where each pixel's value comes from once every inner pixel, last to first, has copied a random neighbour."""
-    own = torch.arange(height * width, device=device)
-    is_inner = torch.zeros(height, width, dtype=torch.bool, device=device)
-    is_inner[reach + 1 : height - reach + 1, reach + 1 : width - reach + 1] = True
-    shifts = torch.arange(-reach, reach, device=device)
+    """Where each pixel's value comes from once every inner pixel, last to first, has copied a random neighbour.
+
+    Pixels are numbered through the whole batch. An image's first pixel never moves.
+    """
+    is_inner = torch.zeros(height, width, dtype=torch.int32, device=device)
+    is_inner[reach + 1 : height - reach + 1, reach + 1 : width - reach + 1] = 1
+    shifts = torch.arange(-reach, reach, dtype=torch.int32, device=device)
     offsets = (shifts[:, None] * width + shifts).flatten()
     choices = draws.bits((height * width,), 20).mul_(len(offsets)).bitwise_right_shift_(20)
-    moves = offsets.index_select(0, choices.flatten()).view(choices.shape).mul_(is_inner.flatten())
+    moves = _take(offsets, choices).mul_(is_inner.flatten())
+    own = torch.arange(moves.numel(), dtype=torch.int32, device=device).view(moves.shape)
     # A later neighbour has had its turn, so follow it. That happens less than half of the time, and five
     # doublings resolve chains of 32.
     follows = moves.clamp(min=0).add_(own)
     for _ in range(5 if reach > 1 else 0):
-        follows = follows.gather(1, follows)
-    return moves.add_(own).gather(1, follows)
+        follows = _take(follows, follows)
+    return _take(moves.add_(own), follows)
+
+
+def _take(values: Tensor, places: Tensor) -> Tensor:
+    """As `torch.take`, with int32 places, which are twice as quick."""
+    return values.flatten().index_select(0, places.flatten()).view(places.shape)
 
 
 @lru_cache(maxsize=20)

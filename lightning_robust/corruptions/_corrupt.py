@@ -22,7 +22,7 @@ _LARGEST_SMALL_SIDE = 64
 # Resampling can leave pixels this far outside [0, 1].
 _SLACK = 1e-3
 # Values per chunk: what a CPU's cache holds, and what keeps an accelerator busy in bounded memory.
-_CPU_CHUNK, _DEVICE_CHUNK = 2**18, 2**24
+_CPU_CHUNK, _DEVICE_CHUNK = 2**20, 2**24
 
 _ALL: Sequence[Callable[..., Tensor]] = (
     _noise.gaussian_noise,
@@ -115,9 +115,8 @@ def corrupt(
         for start in range(0, len(batch), size):
             rows = slice(start, start + size)
             draws = Draws(seed, name, identities[rows], images.device)
-            pixels = function(_as_pixels(batch[rows]), draws, *settings).clamp_(0, 1)
-            # Copying to uint8 truncates. Adding a little over a half rounds, and settles exact ties one way.
-            result[rows] = pixels.mul_(255).add_(0.501) if images.dtype == torch.uint8 else pixels
+            pixels = function(_as_pixels(batch[rows]), draws, *settings)
+            result[rows] = _as_levels(pixels) if images.dtype == torch.uint8 else pixels.clamp_(0, 1)
     return result if images.ndim == 4 else result[0]
 
 
@@ -202,6 +201,13 @@ def check_images(images: Tensor) -> None:
 def _as_pixels(images: Tensor) -> Tensor:
     pixels = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     return pixels.div_(255) if images.dtype == torch.uint8 else pixels.clamp_(0, 1)
+
+
+def _as_levels(pixels: Tensor) -> Tensor:
+    # A cast truncates. Adding a little over a half first rounds, and settles exact ties one way.
+    torch.add(pixels.new_full((), 0.501), pixels, alpha=255, out=pixels)
+    # A CPU reaches uint8 more than twice as fast by way of int16.
+    return pixels.short().clamp_(0, 255)
 
 
 def _identities(indices: Tensor | Sequence[int] | None, count: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from lightning_robust.corruptions._draws import Draws
-from lightning_robust.corruptions._filters import AxisMap, gaussian, warp
+from lightning_robust.corruptions._filters import AxisMap, axis_map, constant, gaussian, warp
 
 _TINY = 1e-12
 
@@ -37,8 +37,8 @@ def saturate(images: Tensor, draws: Draws, factor: float, offset: float) -> Tens
 
 
 def pixelate(images: Tensor, draws: Draws, scale: float) -> Tensor:
-    rows, columns = (_pixelation_map(size, scale, images.device) for size in images.shape[-2:])
-    return rows.down(columns.across(images))
+    (shrink, boxes, _), (*_, columns) = (_pixelation(size, scale, images.device) for size in images.shape[-2:])
+    return columns.across(shrink.down(images)).contiguous().index_select(-2, boxes)
 
 
 def elastic_transform(images: Tensor, draws: Draws, strength: float, smoothing: float, jitter: float) -> Tensor:
@@ -71,14 +71,19 @@ def _random_affine(draws: Draws, rows: Tensor, columns: Tensor, jitter: float) -
 
 
 @lru_cache(maxsize=64)
-def _pixelation_map(size: int, scale: float, device: torch.device) -> AxisMap:
-    """Shrink with a box filter and enlarge by repetition. Pillow does both, so that ties fall as published."""
+def _pixelation(size: int, scale: float, device: torch.device) -> tuple[AxisMap, Tensor, AxisMap]:
+    """A box filter that shrinks, the box that each pixel then repeats, and the two steps as one map.
+
+    Pillow does both, so that ties fall as published.
+    """
     small = max(1, int(size * scale))
     # A box is a run of fewer than `period` pixels, so the remainders that it covers identify its members.
     period = 2 * (size // small) + 5
     comb = (np.arange(size) % period == np.arange(period)[:, None]).astype(np.float32)
-    shrunk = Image.fromarray(comb).resize((small, period), Image.Resampling.BOX)
-    weights = np.asarray(shrunk.resize((size, period), Image.Resampling.NEAREST)).T
-    first = np.arange(size)[:, None] - period // 2
-    sources = first + (np.arange(period) - first) % period
-    return AxisMap(sources.clip(0, size - 1), weights, device)
+    weights = np.asarray(Image.fromarray(comb).resize((small, period), Image.Resampling.BOX)).T
+    numbers = Image.fromarray(np.arange(small, dtype=np.float32)[None])
+    boxes = np.asarray(numbers.resize((size, 1), Image.Resampling.NEAREST))[0].astype(int)
+    first = boxes.searchsorted(np.arange(small))[:, None] - period // 2 + 1
+    sources = (first + (np.arange(period) - first) % period).clip(0, size - 1)
+    both = axis_map(sources[boxes], weights[boxes], device)
+    return axis_map(sources, weights, device), constant(boxes, device, torch.long), both

@@ -1,8 +1,9 @@
 """Linear filters for tensors whose last two axes are height and width. All work on images smaller than a kernel."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 import torch
@@ -13,16 +14,31 @@ from torch.nn import functional as F
 Border = Literal["edge", "reflect", "symmetric"]
 LUMA = (0.299, 0.587, 0.114)
 _BLOCK = 64
+# From this many pixels on, a CPU adds up shifted copies of an image sooner than it transforms it.
+_MANY_PIXELS = 2**14
 
 
-class AxisMap:
-    """A banded linear map along one axis: output i is ``Σ_t weights[i, t] · input[sources[i, t]]``.
+class AxisMap(Protocol):
+    """A linear map along one axis."""
 
-    It is applied as a few small dense products, so its cost per pixel does not grow with the image.
+    def down(self, images: Tensor) -> Tensor: ...
+
+    def across(self, images: Tensor) -> Tensor: ...
+
+
+def axis_map(sources: np.ndarray, weights: np.ndarray, device: torch.device) -> AxisMap:
+    """The banded map whose output i is ``Σ_t weights[i, t] · input[sources[i, t]]``.
+
+    Its cost per pixel does not grow with the image.
     """
+    is_sparse = device.type == "cpu" and sources.shape[1] <= _BLOCK < len(sources)
+    return (_RowSums if is_sparse else _Blocks)(sources, np.broadcast_to(weights, sources.shape), device)
+
+
+class _Blocks:
+    """A few small dense products."""
 
     def __init__(self, sources: np.ndarray, weights: np.ndarray, device: torch.device) -> None:
-        weights = np.broadcast_to(weights, sources.shape)
         self._blocks = []
         for outputs in np.array_split(np.arange(len(sources)), math.ceil(len(sources) / _BLOCK)):
             own = sources[outputs]
@@ -38,6 +54,30 @@ class AxisMap:
         return _join([images[..., span] @ matrix.T for span, matrix in self._blocks], -1)
 
 
+class _RowSums:
+    """Weighted sums of whole rows. They multiply no zeros, which makes them several times quicker on a CPU."""
+
+    def __init__(self, sources: np.ndarray, weights: np.ndarray, device: torch.device) -> None:
+        used = weights != 0
+        self._sources, self._weights = constant(sources[used], device, torch.long), constant(weights[used], device)
+        self._starts = constant(used.sum(1).cumsum() - used.sum(1), device, torch.long)
+
+    def down(self, images: Tensor) -> Tensor:
+        *leading, height, width = images.shape
+        planes = torch.arange(math.prod(leading), device=images.device)[:, None]
+        sums = F.embedding_bag(
+            (self._sources + planes * height).flatten(),
+            images.contiguous().view(-1, width),
+            (self._starts + planes * len(self._sources)).flatten(),
+            mode="sum",
+            per_sample_weights=self._weights.repeat(len(planes)),
+        )
+        return sums.view(*leading, -1, width)
+
+    def across(self, images: Tensor) -> Tensor:
+        return self.down(images.mT).mT
+
+
 def constant(values: np.ndarray, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
     """A tensor that may be cached: one made in inference mode would be of no use outside it."""
     with torch.inference_mode(False):
@@ -49,7 +89,7 @@ def luminance(images: Tensor) -> Tensor:
     if images.shape[1] == 1:
         return images
     red, green, blue = images.split(1, 1)
-    return LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue
+    return (LUMA[0] * red).add_(LUMA[1] * green).add_(LUMA[2] * blue)
 
 
 def gaussian_taps(sigma: float, radius: int) -> np.ndarray:
@@ -75,6 +115,11 @@ def centre_zoom(images: Tensor, factor: float) -> Tensor:
     return rows.down(columns.across(images))
 
 
+def for_many_zooms(images: Tensor) -> Tensor:
+    """The same images, stored by columns where each `centre_zoom` would otherwise begin by copying them so."""
+    return images.mT.contiguous().mT if images.device.type == "cpu" and images.shape[-1] > _BLOCK else images
+
+
 def correlate(images: Tensor, kernels: Tensor, origin: tuple[int, int], border: Border) -> Tensor:
     """Slide `kernels`, ``(h, w)`` or one per image ``(B, 1, h, w)``, whose entry `origin` lies on the pixel."""
     if images.shape[:2] == (1, 1):
@@ -82,13 +127,7 @@ def correlate(images: Tensor, kernels: Tensor, origin: tuple[int, int], border: 
         return correlate(images.expand(2, -1, -1, -1), kernels, origin, border)[:1]
     height, width = images.shape[-2:]
     size = [_fast_length(side + extent - 1) for side, extent in zip((height, width), kernels.shape[-2:], strict=True)]
-    for axis, side, length, before in zip((-2, -1), (height, width), size, origin, strict=True):
-        sources = np.pad(np.arange(side), (before, length - side - before), border)
-        index = torch.from_numpy(sources).to(images.device)
-        shape = list(images.shape)
-        shape[axis] = length
-        images = images.gather(axis, (index[:, None] if axis == -2 else index).expand(shape))
-    spectrum = torch.fft.rfft2(images).mul_(torch.fft.rfft2(kernels, size).conj())
+    spectrum = torch.fft.rfft2(_extend(images, size, origin, border)).mul_(torch.fft.rfft2(kernels, size).conj())
     return torch.fft.irfft2(spectrum, size)[..., :height, :width]
 
 
@@ -100,6 +139,8 @@ def smear(images: Tensor, degrees: Tensor, radius: int, sigma: float) -> Tensor:
     weights = (-0.5 * (steps / sigma) ** 2).softmax(0)
     angles = degrees.deg2rad()[:, None]
     down, across = ((steps * part - 0.5).ceil().long() for part in (angles.sin(), angles.cos()))
+    if images.device.type == "cpu" and images.shape[-2:].numel() >= _MANY_PIXELS:
+        return _shifted_sum(images, down + reach, across + reach, weights, reach)
     side = 2 * reach + 1
     kernels = images.new_zeros(len(images), side * side)
     kernels.scatter_add_(1, (down + reach) * side + across + reach, weights.expand(len(images), -1))
@@ -116,11 +157,33 @@ def warp(images: Tensor, rows: Tensor, columns: Tensor, border: Literal["reflect
     return F.grid_sample(images, torch.stack(grid, -1), padding_mode="reflection", align_corners=on_corners)
 
 
+def _extend(images: Tensor, size: Sequence[int], origin: tuple[int, int], border: Border) -> Tensor:
+    """Pad to `size`, with the first pixel at `origin`."""
+    sides = images.shape[-2:]
+    margins = [(before, length - side - before) for side, length, before in zip(sides, size, origin, strict=True)]
+    if border == "edge" or (border == "reflect" and max(map(max, margins)) < min(sides)):
+        return F.pad(images, (*margins[1], *margins[0]), "replicate" if border == "edge" else border)
+    for axis, side, margin in zip((-2, -1), sides, margins, strict=True):
+        images = images.index_select(axis, torch.from_numpy(np.pad(np.arange(side), margin, border)).to(images.device))
+    return images
+
+
+def _shifted_sum(images: Tensor, tops: Tensor, lefts: Tensor, weights: Tensor, margin: int) -> Tensor:
+    """Weigh and add windows of the padded images, whose corners are `tops` and `lefts` ``(B, taps)``."""
+    height, width = images.shape[-2:]
+    padded = _extend(images, (height + 2 * margin, width + 2 * margin), (margin, margin), "edge")
+    result = torch.zeros_like(images)
+    for total, image, rows, columns in zip(result, padded, tops.tolist(), lefts.tolist(), strict=True):
+        for top, left, weight in zip(rows, columns, weights.tolist(), strict=True):
+            total.add_(image[:, top : top + height, left : left + width], alpha=weight)
+    return result
+
+
 @lru_cache(maxsize=128)
 def _gaussian_map(size: int, sigma: float, truncate: float, border: Border, device: torch.device) -> AxisMap:
     radius = int(truncate * sigma + 0.5)
     sources = np.lib.stride_tricks.sliding_window_view(np.pad(np.arange(size), radius, border), 2 * radius + 1)
-    return AxisMap(sources, gaussian_taps(sigma, radius) if radius else np.ones(1), device)
+    return axis_map(sources, gaussian_taps(sigma, radius) if radius else np.ones(1), device)
 
 
 @lru_cache(maxsize=256)
@@ -129,7 +192,7 @@ def _zoom_map(size: int, factor: float, device: torch.device) -> AxisMap:
     places = (size - kept) // 2 + np.arange(size) * (kept - 1) / (round(kept * factor) - 1)
     below = np.floor(places).astype(int)
     sources = np.stack([below, np.minimum(below + 1, size - 1)], 1)
-    return AxisMap(sources, np.stack([1 - (places - below), places - below], 1), device)
+    return axis_map(sources, np.stack([1 - (places - below), places - below], 1), device)
 
 
 def _fast_length(least: int) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_robust.corruptions._draws import Draws
-from lightning_robust.corruptions._filters import LUMA, constant, luminance
+from lightning_robust.corruptions._filters import LUMA, AxisMap, axis_map, constant, luminance
 
 _BLUE_SCALE, _RED_SCALE = 2 * (1 - LUMA[2]), 2 * (1 - LUMA[0])
 
@@ -19,18 +19,22 @@ def jpeg_compression(images: Tensor, draws: Draws, quality: int) -> Tensor:
     height, width = images.shape[-2:]
     pixels = (images * 255).round_().sub_(128)
     luma = luminance(pixels)
-    decoded = _round_trip(luma.round(), *_transforms(quality, 0, images.device))
+    decoded = _round_trip(luma.round(), *_transforms(quality, 0, images.device)).add_(128)
     if images.shape[1] == 3:
-        chroma = torch.cat([(pixels[:, 2:] - luma) / _BLUE_SCALE, (pixels[:, :1] - luma) / _RED_SCALE], 1).round_()
-        chroma = _pad_to(chroma, 2)
+        chroma = pixels[:, ::2].sub_(luma)
+        chroma[:, 0].div_(_RED_SCALE)
+        chroma[:, 1].div_(_BLUE_SCALE)
+        chroma = _pad_to(chroma.round_(), 2)
         chroma = chroma[..., ::2, :] + chroma[..., 1::2, :]
         chroma = (chroma[..., ::2] + chroma[..., 1::2]).div_(4).round_()
         chroma = _round_trip(chroma, *_transforms(quality, 1, images.device))
-        blue, red = F.interpolate(chroma, scale_factor=2, mode="bilinear")[..., :height, :width].split(1, 1)
-        blue, red = blue * _BLUE_SCALE, red * _RED_SCALE
-        green = red * (-LUMA[0] / LUMA[1]) - blue * (LUMA[2] / LUMA[1])
-        decoded = torch.cat([red, green, blue], 1).add_(decoded).round_()
-    return (decoded + 128).div_(255)
+        red, blue = _doubling(height, images.device).down(_doubling(width, images.device).across(chroma)).unbind(1)
+        torch.add(decoded[:, 0], red, alpha=_RED_SCALE, out=pixels[:, 0])
+        torch.add(decoded[:, 0], blue, alpha=_BLUE_SCALE, out=pixels[:, 2])
+        green = torch.sub(decoded[:, 0], red, alpha=_RED_SCALE * LUMA[0] / LUMA[1], out=pixels[:, 1])
+        green.sub_(blue, alpha=_BLUE_SCALE * LUMA[2] / LUMA[1])
+        decoded = pixels.round_()
+    return decoded.div_(255)
 
 
 def _round_trip(planes: Tensor, encode: Tensor, decode: Tensor) -> Tensor:
@@ -45,6 +49,14 @@ def _round_trip(planes: Tensor, encode: Tensor, decode: Tensor) -> Tensor:
 def _pad_to(planes: Tensor, multiple: int) -> Tensor:
     below, right = -planes.shape[-2] % multiple, -planes.shape[-1] % multiple
     return F.pad(planes, (0, right, 0, below), "replicate") if below or right else planes
+
+
+@lru_cache(maxsize=64)
+def _doubling(size: int, device: torch.device) -> AxisMap:
+    """Bilinear enlargement from half of `size`."""
+    places = np.arange(size)
+    sources = np.stack([places // 2, places // 2 + 2 * (places % 2) - 1], 1)
+    return axis_map(sources.clip(0, (size - 1) // 2), np.array([0.75, 0.25]), device)
 
 
 @lru_cache(maxsize=40)

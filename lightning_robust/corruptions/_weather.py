@@ -30,7 +30,7 @@ def snow(
     flakes = centre_zoom(draws.normal((1, *images.shape[-2:]), std).add_(mean), size)
     flakes = smear(F.threshold(flakes, threshold, 0).clamp_(max=1), draws.uniform((), -135, -45), radius, sigma)
     whitened = torch.maximum(images, luminance(images) * 1.5 + 0.5).mul_(1 - kept)
-    return whitened.add_(images * kept).add_(flakes + flakes.flip(-2, -1))
+    return whitened.add_(images, alpha=kept).add_(flakes + flakes.flip(-2, -1))
 
 
 def fog(images: Tensor, draws: Draws, density: float, decay: float) -> Tensor:
@@ -46,10 +46,11 @@ def frost(images: Tensor, draws: Draws, kept: float, amount: float) -> Tensor:
         (corners[:, axis] + torch.arange(size, device=images.device)) % 2**_FROST_BITS
         for axis, size in enumerate(images.shape[-2:])
     )
-    crystals = _frost_texture(images.device)[rows[:, None, :, None], columns[:, None, None, :]]
+    strips = F.embedding(rows, _frost_texture(images.device))
+    crystals = strips.gather(2, columns[:, None].expand(-1, rows.shape[1], -1))[:, None]
     # These ranges give the brightness and contrast of the photographs that the original blends in.
     ice = crystals * draws.uniform((1, 1, 1), 0.07, 0.15) + draws.uniform((1, 1, 1), 0.31, 0.87)
-    return (ice + _colour(_ICE, images)).clamp_(0, 1).mul_(amount).add_(images * kept)
+    return (ice + _colour(_ICE, images)).clamp_(0, 1).mul_(amount).add_(images, alpha=kept)
 
 
 def spatter(

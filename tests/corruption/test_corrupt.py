@@ -14,6 +14,7 @@ from lightning_robust.corruptions import CORRUPTIONS, RandomCorruption, corrupt
 from lightning_robust.corruptions._blur import _sweep
 from lightning_robust.corruptions._digital import _random_affine
 from lightning_robust.corruptions._draws import Draws
+from lightning_robust.corruptions._filters import gaussian, smear
 from lightning_robust.corruptions._weather import _distance_to
 
 DETERMINISTIC = [
@@ -154,6 +155,20 @@ def test_glass_sweep_equals_the_sequential_one(reach):
             down, across = divmod(int(choices[row, column]), 2 * reach)
             expected[row, column] = expected[row + down - reach, column + across - reach]
     assert torch.equal(_sweep(Draws(0, "", np.arange(1), CPU), 20, 17, reach, CPU)[0], expected.flatten())
+
+
+@pytest.mark.parametrize("shape", [(20, 30), (40, 150), (130, 150)])
+def test_filters_equal_scipys_at_the_sizes_of_each_route(shape):
+    images = torch.rand(2, 3, *shape, generator=torch.Generator().manual_seed(0))
+    expected = ndimage.gaussian_filter(images.numpy(), (0, 0, 1.5, 3), mode="nearest")
+    assert_close(gaussian(images, (1.5, 3.0)), torch.from_numpy(expected))
+    degrees, steps = [-100.0, 20.0], np.arange(9)
+    for image, smeared, angle in zip(images, smear(images, torch.tensor(degrees), 4, 3), degrees, strict=True):
+        kernel = np.zeros((1, 17, 17))
+        down, across = (8 + np.rint(steps * part(np.radians(angle))).astype(int) for part in (np.sin, np.cos))
+        np.add.at(kernel[0], (down, across), stats.norm.pdf(steps, scale=3))
+        expected = ndimage.correlate(image.numpy(), kernel / kernel.sum(), mode="nearest")
+        assert_close(smeared, torch.from_numpy(expected))
 
 
 def test_affine_map_returns_the_moved_corners_to_their_places():
