@@ -82,7 +82,9 @@ def test_nan_scores_are_wrong_and_bad_labels_are_refused():
 def test_the_worst_pair_of_group_and_class_is_the_worst_recall_within_a_group(rows, batch_size):
     preds, target, groups = columns = torch.tensor(rows).T
     recalls = [
-        recall_score(target[own], preds[own], labels=target[own].unique(), average=None).min()
+        recall_score(
+            target[own].tolist(), preds[own].tolist(), labels=target[own].unique().tolist(), average=None
+        ).min()
         for own in (groups == group for group in groups.unique())
     ]
     metric = WorstGroupClassAccuracy(3, 5)

@@ -107,7 +107,8 @@ def test_thresholds_match_a_search_over_every_cut():
     for label in (1, 2):
         precision, recall, _ = metrics.precision_recall_curve(target[:, label], logits[:, label])
         best = np.max(2 * precision * recall / (precision + recall + 1e-12))
-        assert metrics.f1_score(target[:, label], logits[:, label] > found[label]) == pytest.approx(best, abs=0.01)
+        chosen = logits[:, label] > found[label]
+        assert metrics.f1_score(target[:, label].numpy(), chosen.numpy()) == pytest.approx(best, abs=0.01)
 
 
 @pytest.mark.parametrize("scale", [1e-4, 1.0, 1e5])
