@@ -143,7 +143,7 @@ def test_a_users_file_is_not_overwritten_and_a_missing_extra_is_named(monkeypatc
     with pytest.raises(FileExistsError, match="not from an export"):
         export(network(), ".", input_shape=(16,), onnx=False)
     monkeypatch.setattr(_graphs, "find_spec", lambda name: None if name == "onnxscript" else SimpleNamespace())
-    with pytest.raises(ImportError, match=r"needs onnxscript.*pip install"):
+    with pytest.raises(ImportError, match=r"needs onnxscript.*pip install .lightning-robust\[onnx\]"):
         export(network(), "out", input_shape=(16,))
 
 

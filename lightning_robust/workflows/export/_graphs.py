@@ -37,7 +37,7 @@ class PlainCall(nn.Module):
 def require_onnx() -> None:
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if find_spec(name) is None]:
         raise ImportError(
-            f"ONNX needs {', '.join(missing)}. Run `pip install onnx onnxruntime onnxscript`, or turn `onnx` off."
+            f"ONNX needs {', '.join(missing)}. Run `pip install 'lightning-robust[onnx]'`, or set `onnx` to false."
         )
 
 
