@@ -51,7 +51,9 @@ def test_a_sound_model_is_unchanged_and_leaves_no_earlier_model_behind():
     assert (result.verdict, result.objective, result.trials) == ("unchanged", None, [])
     assert result.model is not model and torch.equal(flat_weights(result.model), flat_weights(model))
     assert not list(Path("runs/repair").glob("repaired.*"))
-    assert quick_repair(model, loaders(), objective="accuracy").verdict == "unchanged"
+    assert "as `objective`" in str(result)
+    named = quick_repair(model, loaders(), objective="accuracy")
+    assert named.verdict == "unchanged" and named.trials and "as `objective`" not in str(named)
 
 
 @pytest.mark.parametrize("from_checkpoint", [False, True])

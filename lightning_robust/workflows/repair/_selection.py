@@ -287,6 +287,8 @@ class Selection:
         if FINE_TUNE not in self.fixes and self.diagnosis.kinds & {"attack", "tail_attack"}:
             notes.append("No change of the last layer withstands an attack. That takes effort='fine_tune'.")
         if objective is None:
+            if self.objective == "auto":
+                notes.append("No fix was tried. To try them anyway, name the figure to improve as `objective`.")
             inputs = self.validation.inputs
             if len(inputs.shape) == 3 and inputs.is_float and not inputs.are_pixels:
                 notes.append(f"No corruption was tried. {inputs.why_not_images}")
