@@ -112,9 +112,11 @@ def estimate(device, name):
     data = [(inputs, changed if estimator.reads == "pairs" else target)]
     if name == "SequenceEstimator":
         data = [(inputs[:, 0], target)]
+    if name == "StyleEstimator":
+        data = [({"inputs": inputs.view(48, 2, -1), "rewritten_inputs": changed.view(48, 2, -1)}, target)]
     shifted = [(changed, target)] if estimator.reads == "domains" else None
     covariance = estimator.estimate(data, shifted, model=network().to(device))
-    if name != "SequenceEstimator" and device != "cpu":
+    if name not in ("SequenceEstimator", "StyleEstimator") and device != "cpu":
         device_trainer().fit(PMH(network(), covariance=covariance), loader(16))
         covariance.cpu()
     return {key: value for key, value in covariance.state_dict().items() if isinstance(value, torch.Tensor)}
