@@ -56,6 +56,15 @@ def test_a_sound_model_is_unchanged_and_leaves_no_earlier_model_behind():
     assert named.verdict == "unchanged" and named.trials and "as `objective`" not in str(named)
 
 
+def test_a_class_far_behind_is_tried_though_too_small_for_a_finding():
+    model = biased(0.0)
+    model[1].bias.data[1] = -2.3
+    data = {split: DataLoader(TensorDataset(*own.dataset.tensors[:2]), 128) for split, own in loaders(val=14).items()}
+    result = quick_repair(model, data)
+    assert result.figures["findings"] == []
+    assert (result.verdict, result.objective) == ("repaired", "worst_class_accuracy")
+
+
 @pytest.mark.parametrize("from_checkpoint", [False, True])
 def test_checking_a_repaired_model_again_does_not_delete_it(from_checkpoint):
     model = quick_repair(biased(), loaders()).model

@@ -17,6 +17,7 @@ CHECK_OF = {"corrupted": "corruptions", "attacked": "attacks"}
 _FEW_CLASSES = 10
 # From this ratio of the largest class to the smallest, the tail explains weak slices better than they explain it.
 _LONG_TAIL = 10
+_SUSPECT_GAP = 0.25
 _CONDITION_OF = {
     "degradation": "corrupted",
     "unequal_degradation": "corrupted",
@@ -97,7 +98,15 @@ def diagnose(
             checks.append(CHECK_OF[name])
             report = audited()
             chosen = _choose(report.findings, evaluator, [name], can_train)
-    return Diagnosis(chosen, report, slices)
+    return Diagnosis(chosen or _suspected(report, evaluator), report, slices)
+
+
+def _suspected(report: AuditReport, evaluator: Evaluator) -> str | None:
+    """An objective for a class that is far behind, on too few samples to be a finding. The test data still decides."""
+    are_few = len(evaluator.population.class_names) <= _FEW_CLASSES
+    worst = "worst_class_accuracy" if are_few else "worst_tenth_accuracy"
+    mean, lowest = (report.summary[name]["value"] for name in ("balanced_accuracy", worst))
+    return worst if None not in (mean, lowest) and mean - lowest >= _SUSPECT_GAP else None
 
 
 def _choose(

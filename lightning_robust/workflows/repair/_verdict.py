@@ -60,7 +60,7 @@ def decide(
 ) -> dict[str, Any]:
     """The ``verdict``, ``sentence`` and ``doubts``. Those given are reasons why the test data can prove nothing."""
     if objective is None:
-        sentence = "The validation data shows no weakness that stands clear of noise. Name an objective to try anyway."
+        sentence = "The validation data shows no weakness that stands clear of noise."
         return {"verdict": "unchanged", "sentence": sentence, "doubts": []}
     words = FIGURES[objective].words
     if trials[0]["chosen"]:
