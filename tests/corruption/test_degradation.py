@@ -35,7 +35,7 @@ def oracle(metric, logits, target):
         return roc_auc_score(target if scores.ndim == 1 else np.eye(logits.shape[1])[target], scores)
     if metric == "accuracy":
         return accuracy_score(target, logits.argmax(1))
-    return recall_score(target, logits.argmax(1), labels=target.unique(), average="macro")
+    return recall_score(target.numpy(), logits.argmax(1).numpy(), labels=np.unique(target), average="macro")
 
 
 @pytest.mark.parametrize("metric", METRICS)
