@@ -119,7 +119,10 @@ def _wide_principal_axes(means: list[Tensor], rank: int) -> tuple[Tensor, Tensor
         gram.addmm_(part, part.T)
     squares, mixes = torch.linalg.eigh(gram)
     leading = mixes.flip(1)[:, :rank].T
-    directions = torch.cat([(leading @ _centred(means, chosen).double()).float() for chosen in columns], 1)
+    # Filled in place: small pieces kept between the large ones would stop the allocator from reusing those.
+    directions = torch.empty(len(leading), len(means[0]), dtype=torch.float32)
+    for chosen in columns:
+        directions[:, chosen] = leading @ _centred(means, chosen).double()
     return squares.flip(0).clamp(min=0).sqrt(), directions / directions.norm(dim=1, keepdim=True)
 
 
