@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from lightning.pytorch import LightningDataModule
 from scipy import stats
 
-from lightning_robust import ERM, SAM, compare
+from lightning_robust import DPSGD, ERM, SAM, compare
 from lightning_robust.cli import main
 from lightning_robust.config._fingerprint import fingerprint, is_later_default
 from lightning_robust.reports import Comparison
@@ -100,6 +100,14 @@ def test_the_command_survives_a_failing_run_and_keeps_labels_as_text(capsys):
     summary = json.loads(Path("runs/compare/results.json").read_text(), parse_constant=pytest.fail)["summary"]
     assert summary["broken"]["accuracy"]["mean"] is None
     assert summary["sam"]["accuracy"]["low"] is None and math.isfinite(summary["sam"]["accuracy"]["mean"])
+
+
+def test_a_metric_of_failed_runs_does_not_hide_their_error():
+    options = {"trainer": FAST, "seeds": 1, "metrics": ["accuracy", "epsilon"]}
+    result = compare({"plain": ERM, "private": partial(DPSGD, target_epsilon=-1)}, Blobs, **options)
+    assert "target_epsilon" in result.failures[0]["error"] and "plain" in str(result)
+    with pytest.raises(ValueError, match="`metrics` is 'epsilon'"):
+        compare({"plain": ERM}, Blobs, **options)
 
 
 def test_a_study_in_which_nothing_runs_keeps_the_old_tables():

@@ -183,6 +183,8 @@ class _Study:
         write_tables(comparison, folder)
         write_paper_tables(comparison, folder)
         write_plots(comparison, folder)
+        if comparison.failures:
+            return  # A missing metric may be that of the failed runs, whose errors say more.
         for metric in comparison.shown or ():
             one_of("metrics", metric, dict.fromkeys(name for run in comparison.runs for name in run["scores"]))
 
