@@ -152,6 +152,12 @@ def test_style_tdi_is_the_ratio_of_mean_distances_over_any_batches():
         assert StyleTDI()(*undefined).isnan()
 
 
+def test_broken_json_names_its_line():
+    Path("bench.json").write_text('[\n{"prompt": "a",,}]')
+    with pytest.raises(ValueError, match=r"not valid JSON.*line 2"):
+        Preferences("bench.json").load()
+
+
 def test_rm_benchs_files_give_every_pair_of_styles():
     Path("bench").mkdir()
     for name, numbers in (("chat", range(12)), ("code", range(12, 20))):

@@ -32,8 +32,10 @@ def _entries(path: Path, encoding: str | None) -> list[dict[str, Any]]:
     with opened(path, encoding) as file:
         try:
             entries = json.load(file, parse_int=str, parse_float=str, parse_constant=str)
-        except (json.JSONDecodeError, RecursionError):
-            entries = None
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(
+                f"{path} is not valid JSON: {error}. Correct it, or if it has an object to a line, rename it to .jsonl."
+            ) from error
     if not isinstance(entries, list) or not entries or not all(isinstance(entry, dict) for entry in entries):
         raise ValueError(f"{path} is not a JSON list of objects. If it has an object to a line, rename it to .jsonl.")
     return entries
