@@ -22,7 +22,25 @@ shared:
 methods:
   Balanced Softmax:
     model: configs/method/balanced_softmax.yaml
-    candidates: [{learning_rate: 0.002}]
+    candidates:
+      - {learning_rate: 0.0007}
+      - {learning_rate: 0.002}
+      - {learning_rate: 0.002, criterion.prior_scale: 1.25}
+  ERM:
+    class_path: ERM
+    candidates: [{learning_rate: 0.0002}, {learning_rate: 0.0007}, {learning_rate: 0.002}]
+  CAR:
+    class_path: CAR
+    candidates:
+      - {learning_rate: 0.0007}
+      - {learning_rate: 0.0007, weight: 2.0, frequency_offset: 0.001, present_only: true, margin: 2.0}
+      - {learning_rate: 0.0007, weight: 2.0, frequency_offset: 0.001, present_only: true, margin: 4.0}
+  CAR + Balanced Softmax:
+    model: configs/method/car_cosine_head.yaml
+    candidates:
+      - {learning_rate: 0.0007}
+      - {learning_rate: 0.002}
+      - {learning_rate: 0.002, criterion.prior_scale: 1.25}
 baseline: Balanced Softmax
 select: [balanced_accuracy, worst_tenth_accuracy]
 metrics: [balanced_accuracy, worst_tenth_accuracy, many_shot_accuracy, few_shot_accuracy]

@@ -14,7 +14,8 @@ model:
 candidates:
   - {weight: 0.3}
   - {weight: 1.0, cap: null, normalize: true}
-  - {weight: 0.1, cap: null, layers: [head]}
+  - {weight: 20.0, cap: null, normalize: true}
+  - {weight: 1.0, cap: null, layers: [head]}
 data:
   class_path: studies.matching.domains.Domains
   init_args: {reader: studies.matching.dusk.read, root: data/camvid, batch_size: 4}
