@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torchvision.io import decode_image
 
 from lightning_robust.tasks import Segmentation
+from lightning_robust.tasks._segmentation import class_iou
 from studies.matching.domains import Samples, Sets
 
 CLASSES, DUSK = 11, "0001TP"
@@ -67,5 +68,4 @@ class RareClasses(Segmentation):
         super().__init__(ignore_index=CLASSES)
 
     def summarise(self, columns: Mapping[str, Tensor]) -> Mapping[str, Tensor | float]:
-        iou = columns["intersection"].sum(0) / columns["union"].sum(0)
-        return {**super().summarise(columns), "rare_iou": iou[RARE].nanmean()}
+        return {**super().summarise(columns), "rare_iou": class_iou(columns)[RARE].nanmean()}
