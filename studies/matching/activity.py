@@ -25,7 +25,11 @@ def stress(windows: Tensor) -> Tensor:
 
 
 def read(root: Path) -> Sets:
-    """The publisher's test subjects, with every fourth of the others for validation."""
+    """The publisher's test subjects, with every fourth of the others for validation.
+
+    ``windows.npy`` is ``(N, 128, 6)``, the accelerometer first. ``windows.csv`` has each window's ``activity``, from 1,
+    ``subject`` and ``split``.
+    """
     rows = pd.read_csv(root / "windows.csv")
     windows = torch.from_numpy(np.load(root / "windows.npy")).float().mT.contiguous()
     labels = torch.tensor(rows.activity.to_numpy()) - 1

@@ -17,7 +17,11 @@ NOISE, CUTOFF = 0.1, 3.0
 
 
 def read(root: Path) -> Sets:
-    """An atom is its position and its one-hot element. Padding is all zeros."""
+    """An atom is its position and its one-hot element. Padding is all zeros.
+
+    ``z.npy`` holds atomic numbers ``(N, 29)``, padded with 0, and ``pos.npy`` positions ``(N, 29, 3)`` in ångström.
+    ``molecules.csv`` has each molecule's ``HOMO_LUMO_gap_au`` and ``split``.
+    """
     rows = pd.read_csv(root / "molecules.csv")
     elements = (torch.from_numpy(np.load(root / "z.npy"))[..., None] == torch.tensor(ELEMENTS)).float()
     positions = torch.from_numpy(np.load(root / "pos.npy")).float()
