@@ -10,6 +10,7 @@ __version__ = "0.2.0"
 
 _METHODS: list[str] = [
     "AdversarialTraining",
+    "AugmentedTraining",
     "CAR",
     "CORAL",
     "ConCutMix",

@@ -1,6 +1,7 @@
 """One LightningModule per method. The class says how a step is taken; losses and penalties are arguments."""
 
 from lightning_robust.methods.adversarial_training import AdversarialTraining
+from lightning_robust.methods.augmented_training import AugmentedTraining
 from lightning_robust.methods.base import RobustModule
 from lightning_robust.methods.car import CAR
 from lightning_robust.methods.concutmix import ConCutMix
@@ -44,6 +45,7 @@ __all__ = [
     "TAET",
     "TRADES",
     "AdversarialTraining",
+    "AugmentedTraining",
     "ConCutMix",
     "FairReg",
     "FairSAM",

@@ -21,7 +21,7 @@ from lightning_robust.workflows.audit import AuditReport
 from lightning_robust.workflows.audit._configs import ConfigWriter
 from lightning_robust.workflows.audit._remedies import REMEDIES
 from lightning_robust.workflows.audit.checks import Finding
-from tests.audit.models import CLEAN_ONLY, Blobs, RowReader, run
+from tests.audit.models import CLEAN_ONLY, Blobs, RowReader, Told, run, told_loader
 from tests.support import loader, quiet_trainer
 
 SHORT = ["--trainer.max_epochs=1", "--trainer.limit_train_batches=2", "--trainer.limit_val_batches=0"]
@@ -46,16 +46,15 @@ def test_every_remedy_runs_as_it_is_on_the_audited_network(kind):
     data = DemographicDataModule(batch_size=512)
     quiet_trainer(max_steps=1, limit_val_batches=0).fit(module, data)
     finding = Finding(
-        "class" if kind in ("private", "class_without_tail") else kind,
+        "class" if kind.startswith(("private", "class")) else kind,
         "",
         "A title",
         "",
         {},
         {"budget": "2/255", "corruption": "fog"},
     )
-    written = ConfigWriter(
-        Subject(module), data, 5, {"severity": 3, "bounds": [0, 1], "has_tail": kind != "class_without_tail"}
-    ).write(finding, Path())
+    values = {"severity": 3, "bounds": [0, 1], "class_remedy": kind}
+    written = ConfigWriter(Subject(module), data, 5, values).write(finding, Path())
     config = Path(written["config"])
     assert written["why"] == REMEDIES[kind].why
     report = AuditReport({"findings": [{"kind": kind, **written}]}, Path("audit.html"))
@@ -65,6 +64,17 @@ def test_every_remedy_runs_as_it_is_on_the_audited_network(kind):
     trained = RobustModule.load_from_checkpoint(next(Path().rglob("*.ckpt")))
     assert type(trained).__name__ == REMEDIES[kind].method
     assert (trained.model.head.in_features, trained.learning_rate) == (11, 0.05)
+
+
+@pytest.mark.parametrize(
+    ("counts", "method", "prior_scale"),
+    [([90] + [9] * 9, "CAR", 1.0), ([90] + [9] * 10, "ERM", 1.25), ([9] * 11, "CAR", 1.0)],
+)
+def test_a_long_tail_of_many_classes_gets_balanced_softmax_alone(counts, method, prior_scale):
+    target = torch.arange(len(counts)).repeat(40)
+    report = run(Told(len(counts)), told_loader(target.clamp(min=1), target), class_counts=counts, **CLEAN_ONLY)
+    remedy = report.remedy("class", RowReader())
+    assert (type(remedy).__name__, remedy.criterion.prior_scale) == (method, prior_scale)
 
 
 @pytest.mark.parametrize(("own", "expected"), [(None, "CosineDecay"), (StepDecay, "StepDecay")])

@@ -283,6 +283,21 @@ def test_fine_tuning_reaches_what_the_head_cannot():
     assert [weight.requires_grad for weight in tuned.model.parameters()] == [False, False, True, True]
 
 
+@pytest.mark.parametrize(("classes", "methods"), [(10, ["CAR", "Balanced Softmax"]), (11, ["Balanced Softmax"])])
+def test_fine_tuning_leaves_car_out_of_a_long_tail_of_many_classes(classes, methods):
+    def split(counts):
+        target = torch.arange(classes).repeat_interleave(torch.tensor(counts))
+        return DataLoader(
+            TensorDataset(torch.eye(classes)[target] + 0.1 * torch.randn(len(target), classes), target), 64
+        )
+
+    model = nn.Linear(classes, classes)
+    model.weight.data, model.bias.data = torch.eye(classes), -2 * torch.eye(classes)[-1]
+    data = {"train": split([40] * (classes - 1) + [4]), "val": split([30] * classes), "test": split([30] * classes)}
+    result = quick_repair(model, data, fixes="fine_tune", fine_tune_steps=2)
+    assert result.trials[1]["settings"]["methods"] == methods
+
+
 def fragile_images(mean=0.0, std=1.0):
     """One pixel tells the class faintly and exactly, and half of the image tells it strongly."""
 

@@ -11,6 +11,7 @@ import yaml
 from lightning_robust._files import printable, write_text
 from lightning_robust.config import Spec
 from lightning_robust.config._arguments import NotPlainError, describe
+from lightning_robust.losses import BalancedSoftmaxLoss
 from lightning_robust.methods import ERM
 from lightning_robust.workflows._subject import Subject
 from lightning_robust.workflows.audit._remedies import REMEDIES
@@ -55,8 +56,8 @@ class ConfigWriter:
         """Write the config, and return what the report says about it."""
         subject, caveats, arguments = self._subject, list(self._caveats), dict(self._arguments)
         values, remedy = {**self._values, **finding.values}, REMEDIES[finding.kind]
-        if finding.kind == "class" and not values["has_tail"]:
-            remedy = REMEDIES["class_without_tail"]
+        if finding.kind == "class":
+            remedy = REMEDIES[values["class_remedy"]]
         if subject.is_private and finding.kind in _FIXED_PRIVATELY:
             remedy, stored = REMEDIES["private"], getattr(subject.module, "hparams", {})
             spent = float(subject.privacy().get("epsilon", 0))
@@ -65,7 +66,11 @@ class ConfigWriter:
             caveats.append("Training again on the same records spends privacy again, and the two ε add up.")
         elif subject.is_private:
             caveats.append(f"{remedy.method} is not private: a model trained with this config has no ε.")
-        if type(subject.module).__name__ == remedy.method:
+        # ERM is a remedy only through its loss.
+        is_balanced = isinstance(getattr(subject.module, "criterion", None), BalancedSoftmaxLoss)
+        if remedy.method == "ERM" and is_balanced:
+            caveats.append("The model was trained with Balanced Softmax already, so this may gain little.")
+        if type(subject.module).__name__ == remedy.method != "ERM":
             caveats.append(f"The model was trained with {remedy.method} already, so this may gain little.")
         elif subject.is_method and not subject.is_private and type(subject.module) is not ERM:
             caveats.append(f"{remedy.method} replaces {type(subject.module).__name__}, whose own gains may be lost.")

@@ -2,6 +2,15 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from lightning_robust.workflows.audit._population import LEAST_IMBALANCE
+
+#: Up to this many classes, the worst one is worth a penalty and a figure of its own.
+FEW_CLASSES = 10
+#: Balanced Softmax's τ for more classes than that.
+PRIOR_SCALE = 1.25
+
 
 class Remedy(NamedTuple):
     """`arguments` are in LightningCLI's form. The text ``$name`` stands for that value of the finding.
@@ -21,11 +30,12 @@ def _make(class_path: str, **init_args: Any) -> dict[str, Any]:
 _BALANCED_SOFTMAX = _make("lightning_robust.losses.BalancedSoftmaxLoss")
 _ATTACK = _make("lightning_robust.attacks.PGD", eps="$budget", bounds="$bounds")
 _CORRUPTION = _make("lightning_robust.corruptions.RandomCorruption", corruptions="$corruption", severities="$severity")
+_COSINE_DECAY = _make("lightning_robust.schedules.CosineDecay")
 _WORST_CLASS = {
     "norm": "worst_class",
     "frequency_offset": 1.0,
     "criterion": _BALANCED_SOFTMAX,
-    "scheduler": _make("lightning_robust.schedules.CosineDecay"),
+    "scheduler": _COSINE_DECAY,
 }
 
 REMEDIES = {
@@ -33,6 +43,12 @@ REMEDIES = {
         "CAR",
         "It penalises the mistakes of the worst class, and Balanced Softmax undoes the class imbalance.",
         {**_WORST_CLASS, "weight": 0.25},
+    ),
+    "class_among_many": Remedy(
+        "ERM",
+        "Its loss becomes Balanced Softmax, which undoes the class imbalance. With this many classes, CAR's penalty "
+        "added nothing to that in our studies.",
+        {"criterion": {**_BALANCED_SOFTMAX, "init_args": {"prior_scale": PRIOR_SCALE}}, "scheduler": _COSINE_DECAY},
     ),
     # Without a tail Balanced Softmax does nothing, and the penalty has all the work.
     "class_without_tail": Remedy(
@@ -43,15 +59,15 @@ REMEDIES = {
         "GroupDRO", "It shifts the loss towards the worst pair of group and class.", {"by": "group_and_label"}
     ),
     "unequal_degradation": Remedy(
-        "FairSAM",
-        "It seeks weights that are flat for every group alike, and needs no knowledge of the corruption. If you know "
-        "which to expect, the matching principle (PMH) on group-balanced batches can close more of the gap.",
-        {},
+        "AugmentedTraining",
+        "It corrupts half of the training samples in this way, which narrowed the gap most in our studies. Other "
+        "corruptions may not gain.",
+        {"transform": _CORRUPTION},
     ),
     "degradation": Remedy(
-        "PMH",
-        "It holds the features still along the directions in which this corruption moves an image.",
-        {"covariance": _make("lightning_robust.nuisance.AugmentationEstimator", transforms=[_CORRUPTION], rank=32)},
+        "AugmentedTraining",
+        "It corrupts half of the training samples in this way. Other corruptions may not gain.",
+        {"transform": _CORRUPTION},
     ),
     "drift": Remedy("PMH", "It holds the features still under noise in any direction.", {}),
     "attack": Remedy("AdversarialTraining", "It trains on attacked samples.", {"attack": _ATTACK}),
@@ -64,10 +80,18 @@ REMEDIES = {
     # For a private model's weak classes and groups, since each method above would give up its guarantee.
     "private": Remedy(
         "DPSGD",
-        "A floor under the clipping bound keeps the gradients of rare records from being clipped away.",
+        "A floor under the clipping bound keeps the gradients of rare records from being clipped away. If the class "
+        "shares are public, also give them to BalancedSoftmaxLoss, which gained more in our studies.",
         {
             "target_epsilon": "$epsilon",
             "clipping": _make("lightning_robust.privacy.BoundedAdaptiveClipping", lower_bound=2.0),
         },
     ),
 }
+
+
+def class_remedy(counts: np.ndarray | None) -> str:
+    """The key in `REMEDIES` for a weak class, from the training samples of each class."""
+    if counts is None or counts.max() < LEAST_IMBALANCE * counts.min():
+        return "class_without_tail"
+    return "class" if len(counts) <= FEW_CLASSES else "class_among_many"

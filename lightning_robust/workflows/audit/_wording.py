@@ -10,6 +10,7 @@ _LONGEST_NAME = 80
 UNDEFINED = "n/a"
 _METHOD_NAMES = {
     "AdversarialTraining": "adversarial training",
+    "AugmentedTraining": "training on augmented samples",
     "CAR": "confusion-aware regularisation (CAR)",
     "DPSGD": "differentially private stochastic gradient descent (DPSGD)",
     "ERM": "ordinary training (ERM)",

@@ -12,7 +12,7 @@ from lightning_robust.workflows._trial import DEFAULT_EPOCHS
 from lightning_robust.workflows.audit._configs import ConfigWriter, config_name
 from lightning_robust.workflows.audit._measure import Measurement
 from lightning_robust.workflows.audit._page import render_page
-from lightning_robust.workflows.audit._remedies import REMEDIES
+from lightning_robust.workflows.audit._remedies import REMEDIES, class_remedy
 from lightning_robust.workflows.audit._report import CSV_HEADER, AuditReport, csv_rows
 from lightning_robust.workflows.audit._task import task_name
 from lightning_robust.workflows.audit.checks import Finding
@@ -24,8 +24,8 @@ FILES = {
     "audit.csv": rb"figure,of,value,low,high,count,",
     **{config_name(kind): rb"# .*\nseed_everything: 0\s+model:" for kind in REMEDIES},
 }
-_FOR_ANY_TASK = ("group", "unequal_degradation", "attack")
-_NEED_PIXELS = ("degradation", "attack", "tail_attack")
+_FOR_ANY_TASK = ("group", "degradation", "unequal_degradation", "attack")
+_NEED_PIXELS = ("degradation", "unequal_degradation", "attack", "tail_attack")
 
 
 def _described(task: Task) -> Any:
@@ -50,15 +50,13 @@ def write_files(report: AuditReport, measurement: Measurement, folder: Path, epo
     values = {
         "severity": measurement.settings.severity,
         "bounds": [0.0, 1.0] if measurement.inputs.are_pixels else None,
-        "has_tail": measurement.population.ends is not None,
+        "class_remedy": class_remedy(measurement.population.class_counts),
     }
     task = None if isinstance(measurement.task, Multiclass) else _described(measurement.task)
     writer = ConfigWriter(model, measurement.datamodule, epochs or model.epochs or DEFAULT_EPOCHS, values, task)
     kinds = set(REMEDIES if isinstance(measurement.task, Multiclass) else _FOR_ANY_TASK)
     if not isinstance(measurement.task, Multiclass) and task is None:
         kinds.clear()
-    if measurement.inputs.other:
-        kinds.discard("degradation")
     findings = [own | writer.write(Finding.of(own), folder) if own["kind"] in kinds else own for own in report.findings]
     for own in findings if measurement.settings.normalisation else ():
         if own["kind"] in _NEED_PIXELS:

@@ -7,6 +7,7 @@ from typing import Any
 from lightning_robust.batch import Batch
 from lightning_robust.evaluation.slices import Slice
 from lightning_robust.workflows.audit import AuditReport, Evaluator, judge
+from lightning_robust.workflows.audit._remedies import FEW_CLASSES
 from lightning_robust.workflows.audit._thresholds import Threshold
 from lightning_robust.workflows.audit.checks import Slices
 from lightning_robust.workflows.repair._scoring import FIGURES
@@ -14,7 +15,6 @@ from lightning_robust.workflows.repair._scoring import FIGURES
 CLEAN_CHECKS = ("classes", "confusions", "groups")
 CHECK_OF = {"corrupted": "corruptions", "attacked": "attacks"}
 # With more classes, the single worst is too noisy to choose by or to prove.
-_FEW_CLASSES = 10
 # From this ratio of the largest class to the smallest, the tail explains weak slices better than they explain it.
 _LONG_TAIL = 10
 _SUSPECT_GAP = 0.25
@@ -103,7 +103,7 @@ def diagnose(
 
 def _suspected(report: AuditReport, evaluator: Evaluator) -> str | None:
     """An objective for a class that is far behind, on too few samples to be a finding. The test data still decides."""
-    are_few = len(evaluator.population.class_names) <= _FEW_CLASSES
+    are_few = len(evaluator.population.class_names) <= FEW_CLASSES
     worst = "worst_class_accuracy" if are_few else "worst_tenth_accuracy"
     mean, lowest = (report.summary[name]["value"] for name in ("balanced_accuracy", worst))
     return worst if None not in (mean, lowest) and mean - lowest >= _SUSPECT_GAP else None
@@ -112,7 +112,7 @@ def _suspected(report: AuditReport, evaluator: Evaluator) -> str | None:
 def _choose(
     findings: Sequence[Mapping[str, Any]], evaluator: Evaluator, conditions: Sequence[str], can_train: bool
 ) -> str | None:
-    kinds, are_few = [finding["kind"] for finding in findings], len(evaluator.population.class_names) <= _FEW_CLASSES
+    kinds, are_few = [finding["kind"] for finding in findings], len(evaluator.population.class_names) <= FEW_CLASSES
     found = {_CONDITION_OF.get(kind) for kind in kinds} & set(conditions)
     if "attacked" in found and can_train:
         return "balanced_robust_accuracy" if "tail_attack" in kinds else "robust_accuracy"
@@ -128,4 +128,4 @@ def _choose(
 
 def _has_long_tail(evaluator: Evaluator) -> bool:
     counts = evaluator.population.class_counts
-    return counts is not None and (len(counts) > _FEW_CLASSES or counts.max() >= _LONG_TAIL * counts.min())
+    return counts is not None and (len(counts) > FEW_CLASSES or counts.max() >= _LONG_TAIL * counts.min())

@@ -21,7 +21,7 @@ from lightning_robust.config._fingerprint import fingerprint
 from lightning_robust.corruptions import RandomCorruption
 from lightning_robust.evaluation import LoaderView
 from lightning_robust.losses import BalancedSoftmaxLoss
-from lightning_robust.methods import ERM, AdversarialTraining, FairSAM, GroupDRO
+from lightning_robust.methods import ERM, AdversarialTraining, GroupDRO
 from lightning_robust.nuisance import AugmentationEstimator
 from lightning_robust.penalties import ConfusionSpectralPenalty, MatchingPenalty, Penalty
 from lightning_robust.protocols import source_backed
@@ -29,6 +29,7 @@ from lightning_robust.schedules import CosineDecay
 from lightning_robust.workflows._placement import copy_from_first_rank
 from lightning_robust.workflows._trial import Trial
 from lightning_robust.workflows.audit import Evaluator
+from lightning_robust.workflows.audit._remedies import PRIOR_SCALE, class_remedy
 from lightning_robust.workflows.repair._heads import equal_shares
 from lightning_robust.workflows.repair._last_layer import copy_of
 from lightning_robust.workflows.repair._samples import Samples
@@ -62,6 +63,9 @@ class FineTuning:
         settings, kinds = self.evaluator.settings, set(self.kinds)
         self._has_groups = bool(self.samples.group.any()) and self.samples.slices is None
         self._resamples = bool(kinds & {"group", "intersection", "slice"}) and self.evaluator.data.view.is_indexed
+        self._class_counts = self.samples.target.bincount(minlength=self.samples.num_classes)
+        self._has_many_classes = class_remedy(self._class_counts.numpy()) == "class_among_many"
+        self._penalises_confusion = "class" in kinds and not self._has_many_classes
         is_corrupted = bool(kinds & {"degradation", "unequal_degradation"})
         self._corrupt = RandomCorruption(settings.corruptions, settings.severity) if is_corrupted else None
 
@@ -74,7 +78,13 @@ class FineTuning:
     @property
     def methods(self) -> list[str]:
         """What is combined, for the report."""
-        parts = {"CAR": "class" in self.kinds, "PMH": self._corrupt is not None, "balanced batches": self._resamples}
+        parts = {
+            "CAR": self._penalises_confusion,
+            "Balanced Softmax": self._needs_prior,
+            "corrupted samples": self._corrupt is not None,
+            "PMH": self._corrupt is not None,
+            "balanced batches": self._resamples,
+        }
         step = self._method().func.__name__
         return [*([] if step == "ERM" else [step]), *(name for name, is_used in parts.items() if is_used)] or [step]
 
@@ -88,9 +98,10 @@ class FineTuning:
         if subject.trains_only_head or not any(were_trained.values()):
             subject.network.requires_grad_(True).train()
         data = _TrainingData(self)
+        prior_scale = PRIOR_SCALE if self._has_many_classes and self.attack is None else 1.0
         method = self._method()(
             subject,
-            criterion=BalancedSoftmaxLoss() if self._needs_prior else None,
+            criterion=BalancedSoftmaxLoss(prior_scale=prior_scale) if self._needs_prior else None,
             penalties=self._penalties(data),
             learning_rate=learning_rate,
             scheduler=partial(CosineDecay, warmup=0.1),
@@ -124,20 +135,18 @@ class FineTuning:
 
     @property
     def _has_every_class(self) -> bool:
-        return bool(self.samples.target.bincount(minlength=self.samples.num_classes).all())
+        return bool(self._class_counts.all())
 
     def _method(self) -> partial[Any]:
         if self.attack is not None:
             return partial(AdversarialTraining, attack=self.attack)
-        if self._has_groups and "unequal_degradation" in self.kinds:
-            return partial(FairSAM)
         if self._has_groups and {"group", "intersection"} & set(self.kinds):
             return partial(GroupDRO, by="group_and_label")
         return partial(ERM)
 
     def _penalties(self, data: "_TrainingData") -> list[Penalty]:
         penalties: list[Penalty] = []
-        if "class" in self.kinds:
+        if self._penalises_confusion:
             penalties.append(ConfusionSpectralPenalty(weight=0.25, norm="worst_class", frequency_offset=1.0))
         if self._corrupt is not None:
             with self.evaluator.leaving_no_trace(), warnings.catch_warnings():
