@@ -1,12 +1,14 @@
 """The frozen early stages of a pretrained network, computed once for each input."""
 
 import hashlib
-import uuid
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from lightning_robust.data.sources._feature_cache import FeatureCache
+
+FOLDER = "runs/features"
 
 
 class Remembered:
@@ -14,28 +16,24 @@ class Remembered:
 
     Args:
         stage: Maps a batch to a batch, each row on its own.
-        folder: Keeps the outputs for later runs. Use one folder for one stage.
+        stored_under: The network behind `stage`. With it, the outputs are kept in `FOLDER` for later runs, and must
+            be vectors.
     """
 
-    def __init__(self, stage: Callable[[Tensor], Tensor], folder: Path | None = None) -> None:
-        self.stage, self.folder = stage, folder
-        self.known: dict[str, Tensor] = {}
-        if folder is not None:
-            folder.mkdir(parents=True, exist_ok=True)
-            for path in folder.glob("*.pt"):
-                self.known |= torch.load(path)
+    def __init__(self, stage: Callable[[Tensor], Tensor], stored_under: nn.Module | None = None) -> None:
+        self.stage = stage
+        self.store = None if stored_under is None else FeatureCache(FOLDER, stored_under, ())
+        self.known: dict[bytes, Tensor] = {}
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if inputs.requires_grad:
             raise ValueError("A remembered stage has no gradient in its inputs. Use the whole network.")
-        keys = [hashlib.sha256(row).hexdigest() for row in inputs.float().contiguous().cpu().numpy()]
+        keys = [hashlib.sha256(row).digest() for row in inputs.float().contiguous().cpu().numpy()]
         if missing := [at for at, key in enumerate(keys) if key not in self.known]:
             with torch.inference_mode(False), torch.no_grad():
-                outputs = torch.cat([self.stage(part) for part in inputs[missing].cpu().split(16)])
-            found = dict(zip((keys[at] for at in missing), outputs, strict=True))
-            self.known |= found
-            if self.folder is not None:
-                path = self.folder / uuid.uuid4().hex
-                torch.save(found, path)
-                path.rename(path.with_suffix(".pt"))
+                outputs = torch.cat([self._outputs(part) for part in inputs[missing].cpu().split(16)])
+            self.known.update(zip((keys[at] for at in missing), outputs, strict=True))
         return torch.stack([self.known[key] for key in keys]).to(inputs.device, torch.float32)
+
+    def _outputs(self, rows: Tensor) -> Tensor:
+        return self.stage(rows) if self.store is None else self.store.features(rows, lambda at: self.stage(rows[at]))

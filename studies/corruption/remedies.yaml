@@ -44,5 +44,5 @@ methods:
         - class_path: RandomCorruption
           init_args: {corruptions: [snow], severities: [3], preset: imagenet, p: 0.5}
 metrics: [accuracy, corrupted_accuracy, degradation_disparity]
-seeds: 5
+seeds: 3
 output_dir: runs/corruption/remedies

@@ -2,7 +2,6 @@
 
 import copy
 from functools import cache
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +29,7 @@ def class_tokens() -> Remembered:
         pixels = 2 * F.interpolate(images, SIDE, mode="bicubic").clamp(0, 1) - 1
         return network(pixels.bfloat16(), interpolate_pos_encoding=True).last_hidden_state[:, 0]
 
-    return Remembered(stage, Path("runs/features") / f"{Path(BACKBONE).name}-at-{SIDE}")
+    return Remembered(stage, network)
 
 
 class LastBlock(nn.Module):

@@ -83,7 +83,7 @@ def main(folder: Path, output_dir: Path = Path("runs/privacy/banking77"), stage:
     evaluation = LongTailEvaluation(class_counts=[1] * len(names))
     trainer = {"max_epochs": EPOCHS, "limit_val_batches": 0, "callbacks": [evaluation]}
     metrics = ["balanced_accuracy", "worst_tenth_accuracy", "epsilon"]
-    print(compare(methods, data, trainer=trainer, seeds=seeds, stage=stage, metrics=metrics, output_dir=output_dir))
+    compare(methods, data, trainer=trainer, seeds=seeds, stage=stage, metrics=metrics, output_dir=output_dir)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Reward models on frozen MiniLM states of RM-Bench: ``python studies/style_rewards.py FOLDER``.
+"""Reward models on frozen MiniLM states of RM-Bench: ``python -m studies.alignment.rewards FOLDER``.
 
 Every training pair sets the Markdown chosen answer against the concise rejected one, so style predicts the label.
 The prompts fall into five folds. Each is tested once; the next one chooses the settings, and the other three train.
@@ -15,24 +15,22 @@ from typing import Any
 import torch
 from jsonargparse import auto_cli
 from lightning.pytorch import Trainer
-from scipy import stats
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from lightning_robust import ERM, PMH, RobustModule, metrics, nuisance
-from lightning_robust.data.sources import Preferences
+from lightning_robust import ERM, PMH, RobustModule, nuisance
 from lightning_robust.models import build_model
 from lightning_robust.penalties import StylePenalty
 from lightning_robust.schedules import CosineDecay
+from studies.alignment.rm_bench import HEADER, QUIET, STYLES, read_texts, style_scores, table_row
 
-ENCODER, MAX_LENGTH, STYLES, FOLDS = "hf:sentence-transformers/all-MiniLM-L6-v2", 256, 3, 5
+ENCODER, MAX_LENGTH, FOLDS = "hf:sentence-transformers/all-MiniLM-L6-v2", 256, 5
 
 
 @torch.no_grad()
 def read_states(folder: Path) -> Tensor:
     """``(prompts, styles, 2, D)``, the chosen answer first."""
-    split = Preferences(folder, where="difficulty == same_style").load().train
-    rows = split.batch(torch.arange(len(split)))[0]
+    rows = read_texts(folder)
     network = build_model(ENCODER, (), 1, task="preference", pretrained=True, max_length=MAX_LENGTH).eval()
     order = torch.tensor([len("".join(row)) for row in rows]).argsort()
     found = [StylePenalty().states(network, [rows[row] for row in own]) for own in order.split(4)]
@@ -86,23 +84,14 @@ def train(arm: Arm, setting: float, states: Tensor, seed: int) -> nn.Module:
     samples: Any = [({"inputs": own, "rewritten_inputs": other}, 0) for own, other in zip(pairs, rewrites, strict=True)]
     optimizer = partial(torch.optim.AdamW, lr=0.01 if arm.has_hidden_layer else 0.1, weight_decay=0.0)
     module = arm.make(nn.Sequential(*layers), setting, task="preference", optimizer=optimizer, scheduler=CosineDecay)
-    quiet: dict[str, Any] = dict.fromkeys(
-        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
-    )
-    Trainer(accelerator="cpu", max_steps=100, **quiet).fit(module, DataLoader(samples, 64, shuffle=True))
+    Trainer(accelerator="cpu", max_steps=100, **QUIET).fit(module, DataLoader(samples, 64, shuffle=True))
     return module.model
 
 
 @torch.no_grad()
 def score(network: nn.Module, states: Tensor) -> Tensor:
-    """Accuracy in percent on hard, same-style, easy and all pairs, then Style TDI."""
-    chosen, rejected = network(states)[..., 0].unbind(2)
-    wins = 100 * (chosen[:, :, None] > rejected[:, None]).float().mean(0)
-    hard = torch.ones_like(wins, dtype=torch.bool).triu(1)
-    features = StylePenalty().states(network, states.flatten(0, 1))
-    content = torch.arange(2 * len(states)).view(-1, 1, 2).expand(-1, STYLES, -1)
-    tdi = metrics.functional.style_tdi(features.flatten(0, 1), content.flatten())
-    return torch.stack([wins[hard].mean(), wins.diag().mean(), wins[hard.T].mean(), wins.mean(), tdi])
+    features = StylePenalty().states(network, states.flatten(0, 1)).unflatten(0, (-1, STYLES))
+    return style_scores(network(states)[..., 0], features)
 
 
 def run_fold(arm: Arm, states: Tensor, fold: int) -> tuple[Tensor, float]:
@@ -114,15 +103,11 @@ def run_fold(arm: Arm, states: Tensor, fold: int) -> tuple[Tensor, float]:
 
 
 def report(states: Tensor) -> None:
-    """Means over the folds, with half of a 95% interval. The folds share training data, so it is approximate."""
-    print("| | hard | same style | easy | all | Style TDI | chosen |", "| --- " * 7 + "|", sep="\n")
+    """The folds share training data, so the intervals are approximate."""
+    print(HEADER)
     for name, arm in ARMS.items():
         scores, settings = zip(*(run_fold(arm, states, fold) for fold in range(FOLDS)), strict=True)
-        deviations, means = torch.std_mean(torch.stack(scores), 0)
-        halves = deviations * stats.t.ppf(0.975, FOLDS - 1) / FOLDS**0.5
-        cells = [f"{mean:.1f} ± {half:.1f}" for mean, half in zip(means[:4], halves, strict=False)]
-        cells += [f"{means[4]:.3f} ± {halves[4]:.3f}", ", ".join(f"{setting:g}" for setting in settings)]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        print(table_row(name, scores, ", ".join(f"{setting:g}" for setting in settings)), flush=True)
 
 
 def main(folder: Path) -> None:
