@@ -15,7 +15,7 @@ from transformers import BertConfig, BertModel, LlamaConfig, LlamaForCausalLM, V
 from lightning_robust import DPO
 from lightning_robust.config import Spec
 from studies.alignment import dpo, language_model
-from studies.alignment.rm_bench import style_scores
+from studies.alignment.rm_bench import accuracies
 from studies.corruption import resnet
 from studies.frozen import Remembered
 from studies.long_tail import vit
@@ -136,7 +136,8 @@ def test_the_dpo_study_scores_the_rewards_that_dpo_trains(small_llama):
 
 def test_a_reward_for_style_alone_loses_every_hard_pair():
     rewards = torch.arange(3.0).view(1, 3, 1).expand(5, 3, 2)
-    assert style_scores(rewards, torch.rand(5, 3, 2, 4))[:3].tolist() == [0, 0, 100]
+    assert accuracies(rewards)[:, :3].tolist() == [[0, 0, 100]] * 5
+    assert accuracies(rewards, tie=0.5).tolist() == [[0, 50, 100, 50]] * 5
 
 
 @pytest.mark.parametrize("kind", banking77_adapters.ADAPTERS)

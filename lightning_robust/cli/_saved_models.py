@@ -82,7 +82,10 @@ def _named_network(
     from lightning_robust.models._builtin import BUILT_IN
 
     if name.endswith((".ckpt", ".pt", ".pth", ".safetensors")):
-        raise ValueError(f"--model takes the name of a network. Pass {name} as --ckpt_path.")
+        raise ValueError(
+            f"{name} was given as the name of a network. Pass a file as --ckpt_path in place of --model, or as "
+            "--baseline_ckpt_path in place of --baseline."
+        )
     if is_hugging_face(name):
         return _hugging_face_network(name, data, options, task, has_weights=has_weights)
     # Only the published weights are known to go with the published crop.

@@ -74,6 +74,8 @@ class RandomCorruption(v2.Transform):
         if not params:
             return inpt
         if isinstance(inpt, str):
+            # Each text of a call comes here on its own, and must not repeat the draws of the one before.
+            params["seed"] += 1
             return corrupt(inpt, **params)
         if isinstance(inpt, Image.Image):
             if inpt.mode not in ("L", "RGB"):

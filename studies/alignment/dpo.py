@@ -21,22 +21,22 @@ from lightning_robust.models import LoRA
 from lightning_robust.penalties import StylePenalty
 from lightning_robust.schedules import CosineDecay
 from studies.alignment.language_model import BACKBONE, LENGTH, LastBlocks
-from studies.alignment.rm_bench import HEADER, QUIET, STYLES, read_texts, style_scores, table_row
+from studies.alignment.rm_bench import HEADER, QUIET, STYLES, accuracies, half_interval, read_texts, table_row, tdi
 
 PAIRS, VALIDATION_PROMPTS, PROMPT_TOKENS, ANSWER_TOKENS, IGNORED = 240, 60, 35, 84, -100
-RATES = [{"rate": rate} for rate in (3e-4, 1e-3, 3e-3)]
-#: The first is the paper's.
-STRENGTHS: list[dict[str, Any]] = [
-    {"weight": 0.7, "cap": 0.3},
-    {"weight": 0.7, "cap": None},
-    {"weight": 7.0, "cap": None},
-]
+RATES = [{"rate": 1e-3}, {"rate": 3e-3}]
+PAPERS = {"weight": 0.7, "cap": 0.3}
+STRENGTHS: dict[str, list[Any]] = {
+    "margin": [PAPERS, {"weight": 0.7, "cap": None}],
+    "states": [PAPERS, {"weight": 7.0, "cap": None}],
+}
 
 
 def tokenize(texts: list[Any]) -> tuple[Tensor, Tensor]:
     """The tokens that occur, and ``(prompts, styles, 2, 2, LENGTH)``: each answer's positions among them, and labels.
 
-    An answer is cut before its closing token, so that its last state is always read at that token.
+    Padding is 0. An answer that is cut still gets the closing token, so that its last state is read there. That token
+    is then not scored, or a close in mid-sentence would give away the long answers.
     """
     tokenizer = AutoTokenizer.from_pretrained(BACKBONE)
     encode = partial(tokenizer.encode, add_special_tokens=False)
@@ -44,15 +44,18 @@ def tokenize(texts: list[Any]) -> tuple[Tensor, Tensor]:
     rows = torch.tensor([0, IGNORED]).view(2, 1).repeat(2 * len(texts), 1, LENGTH)
     for row, (prompt, answer) in zip(rows, ((own[0], answer) for own in texts for answer in own[1:]), strict=True):
         start = opening + encode(prompt)[:PROMPT_TOKENS] + closing
-        end = [*encode(answer)[: min(ANSWER_TOKENS, LENGTH - 1 - len(start))], tokenizer.eos_token_id]
+        whole = encode(answer)
+        end = [*whole[: min(ANSWER_TOKENS, LENGTH - 1 - len(start))], tokenizer.eos_token_id]
         row[0, : len(start)], row[:, len(start) : len(start) + len(end)] = torch.tensor(start), torch.tensor(end)
+        if len(end) <= len(whole):
+            row[1, len(start) + len(end) - 1] = IGNORED
     vocabulary = rows[:, 0].unique()
     return vocabulary, torch.searchsorted(vocabulary, rows).where(rows != IGNORED, rows).unflatten(0, (-1, STYLES, 2))
 
 
 def as_inputs(answers: Tensor, prefix: str = "") -> dict[str, Tensor]:
     tokens, labels = answers.unbind(-2)
-    mask = (labels != IGNORED).flip(-1).cumsum(-1).flip(-1) > 0
+    mask = tokens != 0
     length = int(mask.sum(-1).max())
     columns = {"input_ids": tokens, "labels": labels, "attention_mask": mask.long()}
     return {prefix + key: values[..., :length] for key, values in columns.items()}
@@ -89,7 +92,7 @@ def read(network: LastBlocks, answers: Tensor) -> tuple[Tensor, Tensor]:
         logits = network.head(states[:, :-1][is_scored]).float()
         losses = F.cross_entropy(logits, labels[:, 1:][is_scored], reduction="none")
         likelihoods += [-own.sum() for own in losses.split(is_scored.sum(1).tolist())]
-        last += [own[scored][-1].float() for own, scored in zip(states[:, 1:], is_scored, strict=True)]
+        last += list(states[torch.arange(len(tokens)), tokens.count_nonzero(1) - 1].float())
     return torch.stack(likelihoods).view(-1, STYLES, 2), torch.stack(last).unflatten(0, (-1, STYLES, 2))
 
 
@@ -103,18 +106,23 @@ class Study:
         self.held_out, self.seeds = {"val": val, "test": test}, seeds
         self.reference = {name: read(LastBlocks(self.vocabulary), own) for name, own in self.held_out.items()}
 
-    def score(self, network: LastBlocks, split: str) -> Tensor:
+    def score(self, network: LastBlocks, split: str) -> tuple[Tensor, Tensor]:
         likelihoods, states = read(network, self.held_out[split])
-        return style_scores(likelihoods - self.reference[split][0], states)
+        # Two answers can be the same up to the cut.
+        return accuracies(likelihoods - self.reference[split][0], tie=0.5), tdi(states)
 
-    def run(self, name: str, candidates: list[dict[str, Any]], **fixed: Any) -> dict[str, Any]:
+    def run(self, name: str, candidates: list[Any], **fixed: Any) -> dict[str, Any]:
         """Print the row of the candidate whose first seed does best on validation pairs, and return its settings."""
         fit = partial(train, self.vocabulary, self.train, **fixed)
-        networks = [fit(0, **own) for own in candidates]
-        best = int(torch.stack([self.score(own, "val")[3] for own in networks]).argmax()) if len(networks) > 1 else 0
-        scores = [self.score(networks[best], "test")]
-        scores += [self.score(fit(seed, **candidates[best]), "test") for seed in range(1, self.seeds)]
-        print(table_row(name, scores, str(candidates[best])), flush=True)
+        networks, best = [fit(0, **own) for own in candidates], 0
+        if len(networks) > 1:
+            best = int(torch.stack([self.score(own, "val")[0][:, -1].mean() for own in networks]).argmax())
+        runs = [self.score(networks[best], "test")]
+        runs += [self.score(fit(seed, **candidates[best]), "test") for seed in range(1, self.seeds)]
+        by_prompt, tdis = map(torch.stack, zip(*runs, strict=True))
+        # All seeds meet the same prompts, whose draw is an uncertainty of its own.
+        sampling = half_interval(by_prompt.mean(0))
+        print(table_row(name, by_prompt.mean(1), tdis, str(candidates[best]), sampling), flush=True)
         return fixed | candidates[best]
 
 
@@ -127,10 +135,10 @@ def main(folder: Path, seeds: int = 3) -> None:
     """
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     study = Study(folder, seeds)
-    print(f"Style TDI before training: {style_scores(*study.reference['test'])[4]:.3f}\n\n{HEADER}", flush=True)
+    print(f"Style TDI before training: {tdi(study.reference['test'][1]):.3f}\n\n{HEADER}", flush=True)
     plain = study.run("DPO", RATES)
-    for keep in ("margin", "states"):
-        matched = study.run(f"{keep} penalty", STRENGTHS, keep=keep, **plain)
+    for keep, strengths in STRENGTHS.items():
+        matched = study.run(f"{keep} penalty", strengths, keep=keep, **plain)
         study.run(f"{keep}, content control", [matched], control="content")
     study.run("rewrites as training pairs", RATES, mixes_styles=True)
 

@@ -22,7 +22,7 @@ from lightning_robust import ERM, PMH, RobustModule, nuisance
 from lightning_robust.models import build_model
 from lightning_robust.penalties import StylePenalty
 from lightning_robust.schedules import CosineDecay
-from studies.alignment.rm_bench import HEADER, QUIET, STYLES, read_texts, style_scores, table_row
+from studies.alignment.rm_bench import HEADER, QUIET, STYLES, accuracies, read_texts, table_row, tdi
 
 ENCODER, MAX_LENGTH, FOLDS = "hf:sentence-transformers/all-MiniLM-L6-v2", 256, 5
 
@@ -90,8 +90,9 @@ def train(arm: Arm, setting: float, states: Tensor, seed: int) -> nn.Module:
 
 @torch.no_grad()
 def score(network: nn.Module, states: Tensor) -> Tensor:
+    """The mean `accuracies`, then Style TDI."""
     features = StylePenalty().states(network, states.flatten(0, 1)).unflatten(0, (-1, STYLES))
-    return style_scores(network(states)[..., 0], features)
+    return torch.cat([accuracies(network(states)[..., 0]).mean(0), tdi(features)[None]])
 
 
 def run_fold(arm: Arm, states: Tensor, fold: int) -> tuple[Tensor, float]:
@@ -107,7 +108,8 @@ def report(states: Tensor) -> None:
     print(HEADER)
     for name, arm in ARMS.items():
         scores, settings = zip(*(run_fold(arm, states, fold) for fold in range(FOLDS)), strict=True)
-        print(table_row(name, scores, ", ".join(f"{setting:g}" for setting in settings)), flush=True)
+        folds, chosen = torch.stack(scores), ", ".join(f"{setting:g}" for setting in settings)
+        print(table_row(name, folds[:, :4], folds[:, 4], chosen), flush=True)
 
 
 def main(folder: Path) -> None:

@@ -1,6 +1,5 @@
 """RM-Bench's answers in three styles, and how far rewards and states follow the style."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,24 +23,33 @@ def read_texts(folder: Path) -> Any:
     return split.batch(torch.arange(len(split)))[0]
 
 
-def style_scores(rewards: Tensor, states: Tensor) -> Tensor:
-    """Accuracy in percent on hard, same-style, easy and all pairs, then Style TDI.
+def accuracies(rewards: Tensor, tie: float = 0.0) -> Tensor:
+    """Each prompt's percentage of hard, same-style, easy and all pairs that are right, ``(prompts, 4)``.
 
     Args:
         rewards: ``(prompts, styles, 2)``, the chosen answer first.
-        states: ``(prompts, styles, 2, D)``.
+        tie: What a tie is worth.
     """
     chosen, rejected = rewards.unbind(2)
-    wins = 100 * (chosen[:, :, None] > rejected[:, None]).float().mean(0)
-    hard = torch.ones_like(wins, dtype=torch.bool).triu(1)
+    wins = 100 * torch.heaviside(chosen[:, :, None] - rejected[:, None], torch.tensor(tie))
+    every = torch.ones(STYLES, STYLES, dtype=torch.bool)
+    kinds = every.triu(1), torch.eye(STYLES, dtype=torch.bool), every.tril(-1), every
+    return torch.stack([wins[:, kind].mean(1) for kind in kinds], 1)
+
+
+def tdi(states: Tensor) -> Tensor:
+    """Style TDI of the states ``(prompts, styles, 2, D)``."""
     content = torch.arange(2 * len(states)).view(-1, 1, 2).expand(-1, STYLES, -1)
-    tdi = style_tdi(states.flatten(0, 2), content.flatten())
-    return torch.stack([wins[hard].mean(), wins.diag().mean(), wins[hard.T].mean(), wins.mean(), tdi])
+    return style_tdi(states.flatten(0, 2), content.flatten())
 
 
-def table_row(name: str, scores: Sequence[Tensor], chosen: str) -> str:
-    """The means of several runs' `style_scores`, with half of a 95% interval."""
-    deviations, means = torch.std_mean(torch.stack(list(scores)), 0)
-    halves = deviations * stats.t.ppf(0.975, len(scores) - 1) / len(scores) ** 0.5
-    cells = [f"{mean:.1f} ± {half:.1f}" for mean, half in zip(means[:4], halves, strict=False)]
-    return f"| {name} | {' | '.join(cells)} | {means[4]:.3f} ± {halves[4]:.3f} | {chosen} |"
+def half_interval(values: Tensor) -> Tensor:
+    """Half of the 95% t interval of the mean over the first axis."""
+    return values.std(0) * stats.t.ppf(0.975, len(values) - 1) / len(values) ** 0.5
+
+
+def table_row(name: str, scores: Tensor, tdis: Tensor, chosen: str, sampling: Tensor | float = 0.0) -> str:
+    """Several runs' mean `accuracies` and TDI. `sampling` is half of a further, independent interval."""
+    halves = (half_interval(scores) ** 2 + sampling**2).sqrt()
+    cells = [f"{mean:.1f} ± {half:.1f}" for mean, half in zip(scores.mean(0), halves, strict=True)]
+    return f"| {name} | {' | '.join(cells)} | {tdis.mean():.3f} ± {half_interval(tdis):.3f} | {chosen} |"

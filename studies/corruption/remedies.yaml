@@ -1,5 +1,4 @@
-# Untuned remedies, as the audit would write them, for one named corruption. The data and network are those of
-# configs/studies/corruption_utkface.yaml.
+# Untuned remedies for one named corruption, on the data and network of configs/studies/corruption_utkface.yaml.
 data:
   class_path: DemographicDataModule
   init_args:

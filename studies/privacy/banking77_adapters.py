@@ -1,6 +1,7 @@
 """Private biases and LoRA in MiniLM's last block: ``python -m studies.privacy.banking77_adapters FOLDER``.
 
-The head follows the recipe of `studies.privacy.banking77`. The adapter's learning rate is a tuned share of the head's.
+The head follows the recipe of `studies.privacy.banking77`. The adapters' constants came from trials on
+validation texts, which ε does not cover.
 """
 
 import copy
@@ -25,10 +26,11 @@ from lightning_robust.reports import compare
 from studies.privacy.banking77 import BOUND, ENCODER, EPOCHS, RECORDS_PER_RATE, SAMPLE_RATE, NamedHead
 
 LENGTH = 48
-#: Each adapter, its gain (see `private_adapter`), and the shares of the head's rate that are tried.
-ADAPTERS: dict[str, tuple[Any, float, tuple[float, ...]]] = {
-    "biases": (BiasOnly, 20.0, (0.003, 0.012)),
-    "LoRA": (partial(LoRA, rank=4, targets=["query", "value"]), 8.0, (0.005, 0.02)),
+#: Each adapter, its gain (see `private_adapter`), and its share of the head's rate.
+ADAPTERS: dict[str, tuple[Any, float, float]] = {
+    "head": (None, 1.0, 0.0),
+    "biases": (BiasOnly, 20.0, 0.003),
+    "LoRA": (partial(LoRA, rank=4, targets=["query", "value"]), 8.0, 0.02),
 }
 
 
@@ -62,9 +64,12 @@ def early_states(encoder: Any, tokenizer: Any, texts: list[str]) -> dict[str, Te
     return {"states": torch.cat(states)[order.argsort()], "attention_mask": mask}
 
 
-def private_adapter(network: LastBlock, kind: str, epsilon: float, records: int, share: float = 0.0) -> DPSGD:
-    adapter, gain, _ = ADAPTERS[kind]
-    network = adapter().apply(copy.deepcopy(network).train(), head="named.head")
+def private_adapter(network: LastBlock, kind: str, epsilon: float, records: int) -> DPSGD:
+    adapter, gain, share = ADAPTERS[kind]
+    network = copy.deepcopy(network).train()
+    network.block.requires_grad_(False)
+    if adapter is not None:
+        adapter().apply(network, head="named.head")
     rate, head = epsilon * records / RECORDS_PER_RATE, network.named.head.weight
     # The head and the adapter are clipped together. Smaller weights behind a gain give the head more of the bound.
     network.gain, head.data = gain, head.data / gain
@@ -121,12 +126,9 @@ def main(
     """
     network, data = prepare(folder)
     methods = {
-        f"ε = {epsilon:g}, {kind}": {
-            "model": partial(private_adapter, network, kind, epsilon, len(data.train)),
-            "candidates": [{"share": share} for share in shares],
-        }
+        f"ε = {epsilon:g}, {kind}": partial(private_adapter, network, kind, epsilon, len(data.train))
         for epsilon in (3.0, 1.0)
-        for kind, (_, _, shares) in ADAPTERS.items()
+        for kind in ADAPTERS
     }
     evaluation = LongTailEvaluation(class_counts=[1] * network.named.head.out_features)
     trainer = {"max_epochs": EPOCHS, "limit_val_batches": 0, "precision": "bf16-mixed", "callbacks": [evaluation]}

@@ -53,7 +53,7 @@ def test_every_remedy_runs_as_it_is_on_the_audited_network(kind):
         {},
         {"budget": "2/255", "corruption": "fog"},
     )
-    values = {"severity": 3, "bounds": [0, 1], "class_remedy": kind}
+    values = {"severity": 3, "bounds": [0, 1], "class_remedy": kind, "mean": None, "std": None}
     written = ConfigWriter(Subject(module), data, 5, values).write(finding, Path())
     config = Path(written["config"])
     assert written["why"] == REMEDIES[kind].why

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_robust import ERM, AugmentedTraining
 from lightning_robust.corruptions import RandomCorruption
+from lightning_robust.methods.augmented_training import partly_transformed
 from lightning_robust.models._text import find_tokenizer
 from tests.support import blobs, flat_weights, loader, network, quiet_trainer
 
@@ -56,3 +57,27 @@ def test_a_transform_that_changes_the_shape_is_named(transform, message):
 def test_what_is_no_transform_is_refused(transform):
     with pytest.raises(TypeError, match="Pass an object such as"):
         AugmentedTraining(transform=transform)
+
+
+def test_behind_a_normalising_loader_the_transform_sees_pixels():
+    pixels, target = torch.rand(32, 1, 4, 4), torch.arange(32) % 3
+    module = AugmentedTraining(network(), transform=torch.square, share=1.0, mean=0.5, std=0.2)
+    quiet_trainer(max_epochs=2).fit(module, DataLoader(TensorDataset((pixels - 0.5) / 0.2, target), 16))
+    quiet_trainer(max_epochs=2).fit(
+        plain := ERM(network()), DataLoader(TensorDataset((pixels**2 - 0.5) / 0.2, target), 16)
+    )
+    torch.testing.assert_close(flat_weights(module.model), flat_weights(plain.model))
+
+
+def test_fractions_are_not_cast_to_bytes():
+    with pytest.raises(TypeError, match="keep their type"):
+        partly_transformed(torch.full((2, 4), 200, dtype=torch.uint8), lambda x: x / 255, 1.0)
+
+
+def test_corruptions_that_move_pixels_off_their_mask_are_named():
+    with pytest.warns(UserWarning, match="Under zoom_blur an image's pixels move"):
+        AugmentedTraining(task="segmentation", transform=RandomCorruption(["fog", "zoom_blur"]))
+
+
+def test_the_texts_of_a_batch_get_typos_of_their_own():
+    assert len(set(RandomCorruption("typos", 5)(["Where might another parcel arrive?"] * 20))) > 10

@@ -36,6 +36,7 @@ _KEPT_ARGUMENTS = (
 )
 _KEPT_PRIVATE_ARGUMENTS = ("target_delta", "max_physical_batch_size", "sample_rate", "batch_norm")
 _FIXED_PRIVATELY = ("class", "group", "intersection")
+_NEED_PIXELS = ("attack", "tail_attack")
 # No such class exists, so `fit` stops at it rather than train on the default digits.
 _MISSING_DATA = "FILL_IN.YourDataModule"
 
@@ -55,7 +56,10 @@ class ConfigWriter:
     def write(self, finding: Finding, folder: Path) -> dict[str, Any]:
         """Write the config, and return what the report says about it."""
         subject, caveats, arguments = self._subject, list(self._caveats), dict(self._arguments)
-        values, remedy = {**self._values, **finding.values}, REMEDIES[finding.kind]
+        found = {name: value for name, value in finding.values.items() if value is not None}
+        values, remedy = {**self._values, **found}, REMEDIES[finding.kind]
+        if finding.kind in _NEED_PIXELS and values["mean"] is not None:
+            caveats.append("This config needs pixels in [0, 1]: move the normalisation into the network first.")
         if finding.kind == "class":
             remedy = REMEDIES[values["class_remedy"]]
         if subject.is_private and finding.kind in _FIXED_PRIVATELY:

@@ -30,6 +30,7 @@ def _make(class_path: str, **init_args: Any) -> dict[str, Any]:
 _BALANCED_SOFTMAX = _make("lightning_robust.losses.BalancedSoftmaxLoss")
 _ATTACK = _make("lightning_robust.attacks.PGD", eps="$budget", bounds="$bounds")
 _CORRUPTION = _make("lightning_robust.corruptions.RandomCorruption", corruptions="$corruption", severities="$severity")
+_AUGMENTED = {"transform": _CORRUPTION, "mean": "$mean", "std": "$std"}
 _COSINE_DECAY = _make("lightning_robust.schedules.CosineDecay")
 _WORST_CLASS = {
     "norm": "worst_class",
@@ -46,8 +47,8 @@ REMEDIES = {
     ),
     "class_among_many": Remedy(
         "ERM",
-        "Its loss becomes Balanced Softmax, which undoes the class imbalance. With this many classes, CAR's penalty "
-        "added nothing to that in our studies.",
+        "Its loss becomes Balanced Softmax, which undoes the class imbalance, and its learning rate decays. With this "
+        "many classes, CAR's penalty added nothing to that in our studies.",
         {"criterion": {**_BALANCED_SOFTMAX, "init_args": {"prior_scale": PRIOR_SCALE}}, "scheduler": _COSINE_DECAY},
     ),
     # Without a tail Balanced Softmax does nothing, and the penalty has all the work.
@@ -60,14 +61,14 @@ REMEDIES = {
     ),
     "unequal_degradation": Remedy(
         "AugmentedTraining",
-        "It corrupts half of the training samples in this way, which narrowed the gap most in our studies. Other "
-        "corruptions may not gain.",
-        {"transform": _CORRUPTION},
+        "It corrupts half of the training samples in this way. As the loss shrinks for everyone, the gap often does "
+        "too. Clean accuracy and other corruptions can get worse.",
+        _AUGMENTED,
     ),
     "degradation": Remedy(
         "AugmentedTraining",
-        "It corrupts half of the training samples in this way. Other corruptions may not gain.",
-        {"transform": _CORRUPTION},
+        "It corrupts half of the training samples in this way. Clean accuracy and other corruptions can get worse.",
+        _AUGMENTED,
     ),
     "drift": Remedy("PMH", "It holds the features still under noise in any direction.", {}),
     "attack": Remedy("AdversarialTraining", "It trains on attacked samples.", {"attack": _ATTACK}),

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from lightning_robust._checks import number, one_of, whole_number
+from lightning_robust._normalisation import Normalisation
 from lightning_robust.corruptions._corrupt import BY_MODALITY, CORRUPTIONS, corruption_names
 from lightning_robust.evaluation._autocast import DTYPES
-from lightning_robust.workflows.audit._normalisation import Normalisation
 
 QUICK_CORRUPTIONS = ("gaussian_noise", "defocus_blur", "snow", "fog", "contrast", "jpeg_compression")
 _BUDGETS = (1 / 255, 2 / 255, 4 / 255, 8 / 255)

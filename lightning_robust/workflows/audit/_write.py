@@ -25,7 +25,6 @@ FILES = {
     **{config_name(kind): rb"# .*\nseed_everything: 0\s+model:" for kind in REMEDIES},
 }
 _FOR_ANY_TASK = ("group", "degradation", "unequal_degradation", "attack")
-_NEED_PIXELS = ("degradation", "unequal_degradation", "attack", "tail_attack")
 
 
 def _described(task: Task) -> Any:
@@ -48,6 +47,9 @@ def write_files(report: AuditReport, measurement: Measurement, folder: Path, epo
     """As `write`, in a `folder` that is already reserved."""
     model = measurement.subjects[0]
     values = {
+        # For a finding about all of them together.
+        "corruption": list(measurement.settings.corruptions),
+        **{name: report.figures["settings"][name] for name in ("mean", "std")},
         "severity": measurement.settings.severity,
         "bounds": [0.0, 1.0] if measurement.inputs.are_pixels else None,
         "class_remedy": class_remedy(measurement.population.class_counts),
@@ -58,9 +60,6 @@ def write_files(report: AuditReport, measurement: Measurement, folder: Path, epo
     if not isinstance(measurement.task, Multiclass) and task is None:
         kinds.clear()
     findings = [own | writer.write(Finding.of(own), folder) if own["kind"] in kinds else own for own in report.findings]
-    for own in findings if measurement.settings.normalisation else ():
-        if own["kind"] in _NEED_PIXELS:
-            own["caveats"].append("This config needs pixels in [0, 1]: move the normalisation into the network first.")
     figures, page = {**report.figures, "findings": findings}, folder / "audit.html"
     write_text(page, render_page(figures, measurement))
     write_json(folder / "audit.json", figures)

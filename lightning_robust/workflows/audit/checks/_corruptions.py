@@ -23,7 +23,7 @@ from lightning_robust.evaluation._scores import (
 )
 from lightning_robust.workflows.audit._population import Population
 from lightning_robust.workflows.audit._settings import Settings
-from lightning_robust.workflows.audit._wording import corruption_text, points, quoted
+from lightning_robust.workflows.audit._wording import corruption_text, points, quoted, value_text
 from lightning_robust.workflows.audit.checks._base import (
     ALPHA_SHARE,
     LEAST_GAP,
@@ -124,6 +124,8 @@ class Corruptions(Check):
             yield f"Under corruption the model’s {nans}, which count as mistakes."
         if missing := self.unmeasured(measurement, results)["degradation_disparity"]:
             yield f"Δp is partial: {missing}."
+        if len(results) > 1:
+            yield from _clear_changes(measurement, results)
 
     def unmeasured(self, measurement: "Measurement", results: list[Table]) -> dict[str, str | None]:
         population = measurement.population
@@ -148,6 +150,16 @@ class Corruptions(Check):
             detail = "Each loss is clean minus corrupted accuracy on the same samples, at the same mix of classes."
             values = {"corruption": name, "groups": [index]}
             yield Finding("unequal_degradation", self.name, title, detail, evidence, values)
+
+
+def _clear_changes(measurement: "Measurement", results: list[Table]) -> Iterator[str]:
+    """A fix for one corruption hardly shows in the mean over all."""
+    names, outcomes = measurement.settings.corruptions, _outcomes(measurement, results)
+    changes = {name: overall(outcomes[name][0][2].pooled(), ALPHA / len(names)) for name in names}
+    for word, is_clear in (("above", lambda own: own.low > 0), ("below", lambda own: own.high < 0)):
+        clear = sorted((name for name in names if is_clear(changes[name])), key=lambda name: -abs(changes[name].value))
+        if listed := [f"{corruption_text(name)} {value_text(changes[name].value, 'signed')}" for name in clear]:
+            yield f"Under these corruptions, accuracy is clearly {word} the baseline’s, in points: {', '.join(listed)}."
 
 
 def _mean_disparity(lost: Sequence[list[Scores]], group: np.ndarray, size: int) -> Figure:
