@@ -14,6 +14,8 @@ from transformers import BertConfig, BertModel, LlamaConfig, LlamaForCausalLM, V
 
 from lightning_robust import DPO
 from lightning_robust.config import Spec
+from lightning_robust.config._specs import build_trainer
+from studies import precision
 from studies.alignment import dpo, language_model
 from studies.alignment.rm_bench import accuracies
 from studies.corruption import resnet
@@ -43,6 +45,14 @@ def test_the_last_candidate_of_each_config_builds(path, small_vit, downloads, mo
     config = yaml.safe_load(path.read_text())
     assert isinstance(Spec(config["data"]).build(LightningDataModule), LightningDataModule)
     assert isinstance(list(methods_of(config))[-1].build(LightningModule), LightningModule)
+
+
+@pytest.mark.parametrize("name", ["attack/cifar10", "corruption/celeba", "long_tail/cifar100"])
+@pytest.mark.parametrize(("has_bf16", "expected"), [(True, "bf16-mixed"), (False, "32-true")])
+def test_a_study_takes_bf16_only_where_the_cpu_has_it(name, has_bf16, expected, monkeypatch):
+    monkeypatch.setattr(precision, "HAS_BF16", has_bf16)
+    options = yaml.safe_load((ROOT / f"studies/{name}.yaml").read_text())["trainer"]
+    assert build_trainer({**options, "accelerator": "cpu"}).precision == expected
 
 
 def test_a_remembered_stage_computes_each_input_once_across_runs():

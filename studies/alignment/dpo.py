@@ -22,6 +22,7 @@ from lightning_robust.penalties import StylePenalty
 from lightning_robust.schedules import CosineDecay
 from studies.alignment.language_model import BACKBONE, LENGTH, LastBlocks
 from studies.alignment.rm_bench import HEADER, QUIET, STYLES, accuracies, half_interval, read_texts, table_row, tdi
+from studies.precision import HAS_BF16, fastest
 
 PAIRS, VALIDATION_PROMPTS, PROMPT_TOKENS, ANSWER_TOKENS, IGNORED = 240, 60, 35, 84, -100
 RATES = [{"rate": 1e-3}, {"rate": 3e-3}]
@@ -77,13 +78,13 @@ def train(
         samples = torch.cat([samples, samples.flip(1)])
     penalties: Any = [StylePenalty(**penalty)] if penalty else []
     module = DPO(LastBlocks(vocabulary), adapter=LoRA(), penalties=penalties, learning_rate=rate, scheduler=CosineDecay)
-    trainer = Trainer(accelerator="cpu", max_epochs=1, precision="bf16-mixed", limit_val_batches=0, **QUIET)
+    trainer = Trainer(accelerator="cpu", max_epochs=1, plugins=fastest(), limit_val_batches=0, **QUIET)
     trainer.fit(module, DataLoader(samples, 4, shuffle=True, collate_fn=collate))
     return module.model
 
 
 @torch.no_grad()
-@torch.autocast("cpu")
+@torch.autocast("cpu", enabled=HAS_BF16)
 def read(network: LastBlocks, answers: Tensor) -> tuple[Tensor, Tensor]:
     """Each answer's log-likelihood ``(prompts, styles, 2)``, and its last state."""
     likelihoods, last = [], []
@@ -137,10 +138,10 @@ def main(folder: Path, seeds: int = 3) -> None:
     study = Study(folder, seeds)
     print(f"Style TDI before training: {tdi(study.reference['test'][1]):.3f}\n\n{HEADER}", flush=True)
     plain = study.run("DPO", RATES)
+    study.run("rewrites as training pairs", RATES, mixes_styles=True)
     for keep, strengths in STRENGTHS.items():
         matched = study.run(f"{keep} penalty", strengths, keep=keep, **plain)
         study.run(f"{keep}, content control", [matched], control="content")
-    study.run("rewrites as training pairs", RATES, mixes_styles=True)
 
 
 if __name__ == "__main__":

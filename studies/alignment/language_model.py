@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from transformers import AutoModel
 
 from studies.frozen import Remembered
+from studies.precision import DTYPE
 
 BACKBONE, TRAINED_BLOCKS, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 128
 
@@ -21,7 +22,7 @@ def pretrained() -> Any:
 
 @cache
 def early_blocks() -> Remembered:
-    network = copy.deepcopy(pretrained()).bfloat16()
+    network = copy.deepcopy(pretrained()).to(DTYPE)
     network.layers, network.norm = network.layers[:-TRAINED_BLOCKS], nn.Identity()
     return Remembered(lambda tokens: network(tokens, use_cache=False).last_hidden_state.flatten(1), network)
 

@@ -9,7 +9,7 @@ data:
 trainer:
   max_epochs: 20
   limit_val_batches: 0
-  precision: bf16-mixed
+  plugins: {class_path: studies.precision.fastest}
   callbacks:
     - class_path: AttackEvaluation
       init_args: {attack: &margin {class_path: PGD, init_args: {steps: 20, loss: margin}}, name: margin, max_samples: 5000}
@@ -31,18 +31,14 @@ methods:
     candidates: &priors [{criterion.prior_scale: 1.0}, {criterion.prior_scale: 1.15}]
   MCAT:
     class_path: MCAT
-    init_args: &mcat {warmup_epochs: 4, refit_every: 4, geometry_weight: 0.03}
+    init_args: {warmup_epochs: 4, refit_every: 4, geometry_weight: 0.03}
     candidates: *priors
   AT-BSL, budgets and discount:
     class_path: AdversarialTraining
-    init_args: &recipe
+    init_args:
       class_budgets: adaptive
       least_budget: 0.6
       criterion: {class_path: BalancedSoftmaxLoss, init_args: {discount: 0.5}}
-    candidates: *priors
-  MCAT, budgets and discount:
-    class_path: MCAT
-    init_args: {<<: [*mcat, *recipe]}
     candidates: *priors
 baseline: AT-BSL
 select: margin_balanced_robust_accuracy

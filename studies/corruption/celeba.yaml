@@ -9,7 +9,7 @@ data:
 trainer:
   max_epochs: 2
   limit_val_batches: 0
-  precision: bf16-mixed
+  plugins: {class_path: studies.precision.fastest}
   callbacks:
     - class_path: CorruptionEvaluation
       init_args: {severities: [3], resamples: 0}

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from studies.frozen import Remembered
+from studies.precision import DTYPE
 
 
 @cache
 def early_stages() -> Remembered:
     network = timm.create_model("resnet18", pretrained=True, features_only=True, out_indices=(3,)).eval()
     mean, std = (torch.tensor(network.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
-    network = network.to(torch.bfloat16, memory_format=torch.channels_last)
-    return Remembered(lambda images: network(((images - mean) / std).bfloat16())[0])
+    network = network.to(DTYPE, memory_format=torch.channels_last)
+    return Remembered(lambda images: network(((images - mean) / std).to(DTYPE))[0])
 
 
 class LastStage(nn.Module):

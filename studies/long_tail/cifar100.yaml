@@ -11,7 +11,7 @@ data:
 trainer:
   max_epochs: 3
   limit_val_batches: 0
-  precision: bf16-mixed
+  plugins: {class_path: studies.precision.fastest}
   callbacks: [{class_path: LongTailEvaluation}]
 shared:
   model: {class_path: studies.long_tail.vit.LastBlock}

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from transformers import AutoModel
 
 from studies.frozen import Remembered
+from studies.precision import DTYPE
 
 BACKBONE, SIDE = "google/vit-base-patch16-224", 160
 
@@ -21,13 +22,13 @@ def pretrained() -> nn.Module:
 @cache
 def class_tokens() -> Remembered:
     """The class token as it enters the last MLP, which reads no other token."""
-    network = copy.deepcopy(pretrained()).bfloat16()
+    network = copy.deepcopy(pretrained()).to(DTYPE)
     network.layers[-1].mlp = nn.Threshold(torch.inf, 0.0)  # Adds nothing to the token.
     network.layernorm = nn.Identity()
 
     def stage(images: Tensor) -> Tensor:
         pixels = 2 * F.interpolate(images, SIDE, mode="bicubic").clamp(0, 1) - 1
-        return network(pixels.bfloat16(), interpolate_pos_encoding=True).last_hidden_state[:, 0]
+        return network(pixels.to(DTYPE), interpolate_pos_encoding=True).last_hidden_state[:, 0]
 
     return Remembered(stage, network)
 

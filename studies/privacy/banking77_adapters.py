@@ -23,12 +23,12 @@ from lightning_robust.data import SourceDataModule
 from lightning_robust.data.sources import Table
 from lightning_robust.models import BiasOnly, LoRA
 from lightning_robust.reports import compare
+from studies.precision import fastest
 from studies.privacy.banking77 import BOUND, ENCODER, EPOCHS, RECORDS_PER_RATE, SAMPLE_RATE, NamedHead
 
 LENGTH = 48
 #: Each adapter, its gain (see `private_adapter`), and its share of the head's rate.
 ADAPTERS: dict[str, tuple[Any, float, float]] = {
-    "head": (None, 1.0, 0.0),
     "biases": (BiasOnly, 20.0, 0.003),
     "LoRA": (partial(LoRA, rank=4, targets=["query", "value"]), 8.0, 0.02),
 }
@@ -68,8 +68,7 @@ def private_adapter(network: LastBlock, kind: str, epsilon: float, records: int)
     adapter, gain, share = ADAPTERS[kind]
     network = copy.deepcopy(network).train()
     network.block.requires_grad_(False)
-    if adapter is not None:
-        adapter().apply(network, head="named.head")
+    adapter().apply(network, head="named.head")
     rate, head = epsilon * records / RECORDS_PER_RATE, network.named.head.weight
     # The head and the adapter are clipped together. Smaller weights behind a gain give the head more of the bound.
     network.gain, head.data = gain, head.data / gain
@@ -131,7 +130,7 @@ def main(
         for kind in ADAPTERS
     }
     evaluation = LongTailEvaluation(class_counts=[1] * network.named.head.out_features)
-    trainer = {"max_epochs": EPOCHS, "limit_val_batches": 0, "precision": "bf16-mixed", "callbacks": [evaluation]}
+    trainer = {"max_epochs": EPOCHS, "limit_val_batches": 0, "plugins": fastest(), "callbacks": [evaluation]}
     metrics = ["balanced_accuracy", "worst_tenth_accuracy", "epsilon"]
     compare(methods, data, trainer=trainer, seeds=seeds, stage=stage, metrics=metrics, output_dir=output_dir)
 
