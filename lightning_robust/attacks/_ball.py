@@ -9,21 +9,29 @@ _KEY_MODULUS = 1_073_741_789  # The largest prime under 2³⁰, which keeps the 
 
 
 class Ball:
-    """Everything within `eps` of each row of `centre`, and inside `bounds`. `scales` multiply each row's lengths."""
+    """Everything within `eps` of each row of `centre`, and inside `bounds`.
+
+    `scales` multiply each row's lengths, and `slack` is then added to every radius.
+    """
 
     def __init__(
-        self, centre: Tensor, eps: float, norm: str, bounds: tuple[float, float] | None, scales: Tensor | None = None
+        self,
+        centre: Tensor,
+        eps: float,
+        norm: str,
+        bounds: tuple[float, float] | None,
+        scales: Tensor | None = None,
+        slack: float = 0.0,
     ) -> None:
-        self.centre, self.eps, self.norm, self.bounds = centre, eps, norm, bounds
+        self.centre, self.eps, self.norm, self.bounds, self.slack = centre, eps, norm, bounds, slack
         self.scales = None if scales is None else scales.to(centre).view(-1, *[1] * (centre.ndim - 1))
-        self._radius = eps if self.scales is None else eps * self.scales
+        self._radius = (eps if self.scales is None else eps * self.scales) + slack
         if norm == "linf":
             self._lower, self._upper = self._clip(centre - self._radius), self._clip(centre + self._radius)
 
     def select(self, rows: Tensor) -> "Ball":
-        return Ball(
-            self.centre[rows], self.eps, self.norm, self.bounds, None if self.scales is None else self.scales[rows]
-        )
+        scales = None if self.scales is None else self.scales[rows]
+        return Ball(self.centre[rows], self.eps, self.norm, self.bounds, scales, self.slack)
 
     def project(self, points: Tensor) -> Tensor:
         if self.norm == "linf":

@@ -21,6 +21,7 @@ class NFGSM(PGD):
 
     An example lies up to (`noise` + 1)·ε from its input, inside `bounds`. One-step training can overfit to its own
     attack, so `evaluate` is refused, and a method that trains with this is validated with 20 steps of PGD at ε.
+    A budget per class or sample scales the step, and not the noise.
 
     Args:
         eps: The budget ε that the network should withstand, in the units of the inputs.
@@ -49,8 +50,9 @@ class NFGSM(PGD):
         return self.eps
 
     @property
-    def _reach(self) -> float:
-        return (self.noise + 1) * self.eps
+    def _slack(self) -> float:
+        return self.noise * self.eps
 
     def _start(self, ball: Ball, generator: torch.Generator, noise: float | None = None) -> Tensor:
-        return Ball(ball.centre, self.noise * self.eps, ball.norm, ball.bounds, ball.scales).uniform_start(generator)
+        # Noise that followed a class's budget would tell the network the label.
+        return Ball(ball.centre, self._slack, ball.norm, ball.bounds).uniform_start(generator)

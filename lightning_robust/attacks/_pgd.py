@@ -157,9 +157,9 @@ class PGD(Attack):
         return self.eps * max(2.5 / self.steps, 0.25) if self.step_size is None else self.step_size
 
     @property
-    def _reach(self) -> float:
-        """How far an example to train on may lie from its input."""
-        return self.eps
+    def _slack(self) -> float:
+        """How far an example to train on may lie beyond its budget."""
+        return 0.0
 
     def _names(self, shape: Sequence[int], num_classes: int) -> tuple[str, ...]:
         name = "fgsm" if isinstance(self, FGSM) else f"pgd-{self.steps}"
@@ -186,7 +186,7 @@ class PGD(Attack):
         with isolated(model, inputs.device, full_precision=False):
             if self.eps == 0 or len(inputs) == 0:
                 return inputs.detach().clone()
-            ball = Ball(at_least_fp32(ordinary(inputs)), self._reach, self.norm, self.bounds, budgets)
+            ball = Ball(at_least_fp32(ordinary(inputs)), self.eps, self.norm, self.bounds, budgets, self._slack)
             generator = torch.Generator().manual_seed(int(torch.randint(2**62, (), device="cpu")))
             best, best_rank = ball.centre, ball.centre.new_full((len(inputs),), -torch.inf)
             for _ in range(self.restarts):

@@ -49,7 +49,17 @@ def test_every_method_trains_with_nfgsm_at_each_class_budget(name):
     quiet_trainer().fit(module, loader())
     batch = module.unpack_batch(blobs().tensors)
     moved = distances(module.adversarial_examples(batch), batch.inputs, "linf")
-    assert [moved[batch.target == label].max() for label in range(3)] == pytest.approx([0, 0.03, 0.09], rel=0.03)
+    assert [moved[batch.target == label].max() for label in range(3)] == pytest.approx([0.04, 0.05, 0.07], rel=0.03)
+
+
+def test_the_noise_of_nfgsm_does_not_give_away_a_class_by_its_budget():
+    layer, inputs, target = linear_problem(size=512, features=32)
+    multiples = torch.tensor([0.25, 1.5])
+    module = AdversarialTraining(layer, attack=NFGSM(0.05), class_budgets=multiples)
+    step = multiples[target, None] * (layer.weight[1 - target] - layer.weight[target]).sign()
+    noise = (module.adversarial_examples(module.unpack_batch((inputs, target))) - inputs) / 0.05 - step
+    for label in range(2):
+        assert noise[target == label].std().item() == pytest.approx(2 / 3**0.5, rel=0.03)
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
