@@ -26,11 +26,7 @@ from studies.precision import HAS_BF16, fastest
 
 PAIRS, VALIDATION_PROMPTS, PROMPT_TOKENS, ANSWER_TOKENS, IGNORED = 240, 60, 35, 84, -100
 RATES = [{"rate": 1e-3}, {"rate": 3e-3}]
-PAPERS = {"weight": 0.7, "cap": 0.3}
-STRENGTHS: dict[str, list[Any]] = {
-    "margin": [PAPERS, {"weight": 0.7, "cap": None}],
-    "states": [PAPERS, {"weight": 7.0, "cap": None}],
-}
+STRENGTHS = [{"weight": 0.7, "cap": 0.3}, {"weight": 0.7, "cap": None}]
 
 
 def tokenize(texts: list[Any]) -> tuple[Tensor, Tensor]:
@@ -128,7 +124,7 @@ class Study:
 
 
 def main(folder: Path, seeds: int = 3) -> None:
-    """Print the table. The penalties take the rate of plain DPO, and the controls the penalties' settings.
+    """Print the table. The penalty takes the rate of plain DPO, and the control the penalty's settings.
 
     Args:
         folder: Holds RM-Bench's JSON files.
@@ -139,9 +135,8 @@ def main(folder: Path, seeds: int = 3) -> None:
     print(f"Style TDI before training: {tdi(study.reference['test'][1]):.3f}\n\n{HEADER}", flush=True)
     plain = study.run("DPO", RATES)
     study.run("rewrites as training pairs", RATES, mixes_styles=True)
-    for keep, strengths in STRENGTHS.items():
-        matched = study.run(f"{keep} penalty", strengths, keep=keep, **plain)
-        study.run(f"{keep}, content control", [matched], control="content")
+    matched = study.run("margin penalty", STRENGTHS, keep="margin", **plain)
+    study.run("margin, content control", [matched], control="content")
 
 
 if __name__ == "__main__":
