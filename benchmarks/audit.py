@@ -12,6 +12,7 @@ from torchvision.models import resnet18
 from benchmarks.harness import Figure, call_seconds, clock, peak_megabytes
 from lightning_robust import audit
 from lightning_robust.models import build_model
+from studies.precision import HAS_BF16
 
 _CLASSES = 10
 
@@ -44,7 +45,7 @@ def _has_bf16(device: torch.device) -> bool:
     """Without instructions for it, bf16 is emulated, and slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and (torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported())
+    return device.type == "cpu" and HAS_BF16
 
 
 def _bf16_gain(device: torch.device, size: int = 256) -> float:
